@@ -1,0 +1,154 @@
+//! The rules that keep derived addresses unique, and planes out of the primary network's way.
+
+use std::collections::HashSet;
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use super::validate::Findings;
+use super::{Config, Plane, PlaneMode};
+
+pub(super) fn validate(config: &Config, found: &mut Findings) {
+    for (index, cidr) in config.pod_cidrs.iter().enumerate() {
+        if let Some(other) = overlapping(cidr, &config.pod_cidrs[..index]) {
+            found.add(format!("podCIDRs[{index}]"), format!("{cidr} overlaps {other}; list each address once"));
+        }
+    }
+    if config.pod_cidrs.is_empty()
+        && let Some(index) = config.planes.iter().position(|plane| plane.mode.is_derived())
+    {
+        let fix = "add the cluster's pod prefixes at the top level, as in `podCIDRs: [10.244.0.0/16]`";
+        found.add(
+            format!("planes[{index}].mode"),
+            format!("addresses are derived from podCIDRs, which is missing; {fix}"),
+        );
+    }
+    for (index, plane) in config.planes.iter().enumerate() {
+        let mut report = |key: &str, message: String| found.add(format!("planes[{index}].{key}"), message);
+        let gateways = plane.gateway.iter().copied().map(IpNet::from).collect();
+        let repeated = [("subnet", &plane.subnet), ("range", &plane.range), ("gateway", &gateways)]
+            .into_iter()
+            .find(|(_, nets)| nets.len() > 2 || matches!(nets[..], [a, b] if same_family(a.addr(), b.addr())));
+        if let Some((key, _)) = repeated {
+            report(key, "two are of one address family; keep at most one IPv4 and one IPv6".into());
+            continue;
+        }
+        if subnets(config, plane, &mut report) {
+            ranges(config, index, &mut report);
+        }
+        routes(config, plane, &mut report);
+    }
+}
+
+/// Whether the subnets are sound, and the ranges inside them.
+fn subnets(config: &Config, plane: &Plane, report: &mut impl FnMut(&str, String)) -> bool {
+    let mut sound = true;
+    for (index, subnet) in plane.subnet.iter().enumerate() {
+        let ip = subnet.addr();
+        let problem = if ip.is_unspecified() || ip.is_loopback() || ip.is_multicast() || is_link_local(ip) {
+            format!("{subnet} holds no usable unicast addresses; choose one such as 172.20.0.0/16 or fd00:20::/64")
+        } else if let Some(cidr) = overlapping(subnet, &config.pod_cidrs).filter(|_| plane.mode != PlaneMode::Host) {
+            format!("{subnet} overlaps the pod CIDR {cidr}; choose a subnet outside podCIDRs")
+        } else {
+            continue;
+        };
+        report(&format!("subnet[{index}]"), problem);
+        sound = false;
+    }
+    for (index, range) in plane.range.iter().enumerate() {
+        if !plane.subnet.iter().any(|subnet| subnet.contains(range)) {
+            report(&format!("range[{index}]"), format!("{range} is not inside `subnet`; correct one of them"));
+            sound = false;
+        }
+    }
+    sound
+}
+
+fn ranges(config: &Config, index: usize, report: &mut impl FnMut(&str, String)) {
+    let plane = &config.planes[index];
+    for range in owned(plane) {
+        let key = if plane.range.contains(&range) { "range" } else { "subnet" };
+        let rival = config.planes[..index].iter().find_map(|other| Some((other, overlapping(&range, &owned(other))?)));
+        if let Some((other, theirs)) = rival {
+            report(
+                key,
+                format!("{range} overlaps {theirs} of plane {}; give each plane a `range` of its own", other.name),
+            );
+        }
+        if !plane.mode.is_derived() {
+            continue;
+        }
+        let needed = host_bits_needed(config);
+        if u32::from(range.max_prefix_len() - range.prefix_len()) < needed {
+            let fix = match u32::from(range.max_prefix_len()).checked_sub(needed) {
+                Some(bits) => format!("use a /{bits} or larger"),
+                None => "use an IPv6 subnet".into(),
+            };
+            report(key, format!("{range} is too small to hold an address for each one in podCIDRs; {fix}"));
+        }
+        let mut routers = config.planes.iter().flat_map(|other| {
+            let hops = other.routes.iter().filter_map(|route| route.via);
+            other.gateway.iter().copied().chain(hops).map(move |router| (other, router))
+        });
+        if let Some((other, router)) = routers.find(|(_, router)| range.contains(router)) {
+            let covers = format!("{range} covers the gateway {router} of plane {}, which a pod could get", other.name);
+            report(key, format!("{covers}; set `range` to a part of the subnet that leaves it out"));
+        }
+    }
+}
+
+fn routes(config: &Config, plane: &Plane, report: &mut impl FnMut(&str, String)) {
+    // An adopted NIC may bring a subnet that the config does not state.
+    let has_family = |ip| plane.subnet.is_empty() || plane.subnet.iter().any(|net| same_family(net.addr(), ip));
+    let off_link = |ip: IpAddr| {
+        let near = plane.subnet.is_empty() || is_link_local(ip) || plane.subnet.iter().any(|net| net.contains(&ip));
+        (!near || !has_family(ip)).then(|| format!("{ip} is not in `subnet`; write a router's address on this network"))
+    };
+    for (index, gateway) in plane.gateway.iter().enumerate() {
+        off_link(*gateway).into_iter().for_each(|message| report(&format!("gateway[{index}]"), message));
+    }
+    let mut seen: HashSet<_> = plane.subnet.iter().chain(&plane.range).copied().collect();
+    for (index, route) in plane.routes.iter().enumerate() {
+        let to = route.to;
+        let (key, message) = if to.prefix_len() == 0 {
+            ("to", "a default route would take the pod's other traffic; set `gateway` instead".into())
+        } else if let Some(cidr) = overlapping(&to, &config.pod_cidrs) {
+            ("to", format!("{to} overlaps the pod CIDR {cidr}, and would take its traffic; narrow the route"))
+        } else if !has_family(to.addr()) {
+            ("to", format!("the plane has no subnet in the address family of {to}; add one, or remove the route"))
+        } else if !seen.insert(to) {
+            ("to", format!("the plane has a route to {to} already; remove this one"))
+        } else if let Some(via) = route.via.filter(|via| !same_family(*via, to.addr())) {
+            ("via", format!("{via} is not in the address family of {to}; write a router that is"))
+        } else if let Some(message) = route.via.and_then(off_link) {
+            ("via", message)
+        } else {
+            continue;
+        };
+        report(&format!("routes[{index}].{key}"), message);
+    }
+}
+
+/// The addresses that a plane claims. Where Belay assigns none, a subnet alone claims nothing.
+fn owned(plane: &Plane) -> Vec<IpNet> {
+    if plane.mode.is_derived() { plane.ranges().collect() } else { plane.range.clone() }
+}
+
+/// How many host bits hold the pod CIDRs, laid end to end.
+fn host_bits_needed(config: &Config) -> u32 {
+    let size = |cidr: IpNet| 1u128.checked_shl((cidr.max_prefix_len() - cidr.prefix_len()).into());
+    let total = config.offset_cidrs().try_fold(0u128, |total, cidr| total.checked_add(size(cidr)?));
+    total.and_then(u128::checked_next_power_of_two).map_or(128, u128::trailing_zeros)
+}
+
+fn overlapping(net: &IpNet, others: &[IpNet]) -> Option<IpNet> {
+    others.iter().copied().find(|other| other.contains(net) || net.contains(other))
+}
+
+fn same_family(a: IpAddr, b: IpAddr) -> bool {
+    a.is_ipv4() == b.is_ipv4()
+}
+
+fn is_link_local(ip: IpAddr) -> bool {
+    matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
+}

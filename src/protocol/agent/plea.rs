@@ -1,0 +1,137 @@
+//! Asking to be fenced, and giving back the slot that a request took (rule 9).
+
+use std::time::Duration;
+
+use futures::future::join3;
+
+use super::super::budget::Slot;
+use super::super::message::{Ground, Plea};
+use super::super::node::{Edit, Taint};
+use super::super::notice::{Kind, Notice};
+use super::super::order::{Duty, Order, Report};
+use super::super::time::Time;
+use super::{Agent, Api, PATIENCE, World};
+
+/// How long a fault lasts before the node pleads. The guardian then takes its own time.
+const LOST_API_FOR: Duration = Duration::from_secs(2);
+const DEAD_KUBELET_FOR: Duration = Duration::from_secs(10);
+/// The kubelet has waited 30 s itself before it reports this.
+const DEAD_RUNTIME_FOR: Duration = Duration::from_secs(30);
+/// An operator's request is dropped after this, so that it cannot reset the node hours later.
+pub const REQUEST_LIFE: Duration = Duration::from_secs(60);
+
+/// Since when something has been true without a break.
+#[derive(Default)]
+struct Streak(Option<Time>);
+
+impl Streak {
+    fn lasted(&mut self, holds: bool, now: Time, span: Duration) -> bool {
+        self.0 = holds.then(|| self.0.unwrap_or(now));
+        self.0.is_some_and(|since| now.since(since) >= span)
+    }
+}
+
+impl<W: World> Agent<W> {
+    pub(super) async fn plead(&self) {
+        join3(self.keep_plea(), self.drop_requests(), self.return_slots()).await;
+    }
+
+    async fn keep_plea(&self) {
+        let [mut kubelet, mut runtime, mut request] = <[Streak; 3]>::default();
+        let (mut made, mut lapsed) = (None, None);
+        loop {
+            self.next_pulse().await;
+            let Some(report) = self.report() else { continue };
+            self.report_lapse(&report, &mut lapsed);
+            let (now, settings) = (self.world.now(), self.world.settings());
+            let (node, failing) = (self.view().node.clone(), self.view().writes.failing_since);
+            let requested = node.as_ref().is_some_and(|node| node.fence_request.as_ref() == Some(&self.me.boot));
+            let runtime_down = node.is_some_and(|node| node.runtime_down);
+            let grounds = [
+                (Ground::Operator, !request.lasted(requested, now, REQUEST_LIFE) && requested),
+                (Ground::LostApi, failing.is_some_and(|since| now.since(since) >= LOST_API_FOR)),
+                (
+                    Ground::DeadKubelet,
+                    kubelet.lasted(settings.on_dead_kubelet && self.world.kubelet_down(), now, DEAD_KUBELET_FOR),
+                ),
+                (Ground::DeadRuntime, runtime.lasted(settings.on_dead_runtime && runtime_down, now, DEAD_RUNTIME_FOR)),
+            ];
+            let may = !self.view().stopping && (report.duty == Duty::Armed || report.rehearsing);
+            let ground = grounds.into_iter().find(|(_, holds)| may && *holds).map(|(ground, _)| ground);
+            if let Some(old) = std::mem::replace(&mut made, ground).filter(|old| Some(*old) != ground) {
+                self.tell(Order::Withdraw(old)).await;
+            }
+            if let Some(ground) = ground {
+                self.tell(Order::Plead(ground)).await;
+            }
+        }
+    }
+
+    /// In observe mode, says when the node would have reset itself.
+    fn report_lapse(&self, report: &Report, reported: &mut Option<Time>) {
+        let new = report.lapsed.filter(|_| report.lapsed != *reported);
+        if let (Some(end), Some(record)) = (new, &self.view().record) {
+            let (permit, watchdog) = (report.timing.permit(), report.timing.watchdog());
+            let message = format!(
+                "armed, this node would have reset: for {permit:?} neither guardians nor the API answered, \
+                 or its keeper stalled for {watchdog:?}"
+            );
+            self.world.announce(Notice::about(record, Kind::WouldReset, end.0, message));
+            *reported = new;
+        }
+    }
+
+    /// Removes an operator's request once it is stale, or about another boot.
+    async fn drop_requests(&self) {
+        let mut request = Streak::default();
+        loop {
+            self.next_pulse().await;
+            let node = self.view().node.clone().filter(|node| node.fence_request.is_some());
+            let stale = request.lasted(node.is_some(), self.world.now(), REQUEST_LIFE);
+            if let Some(node) = node.filter(|node| stale || node.fence_request.as_ref() != Some(&self.me.boot)) {
+                let _ = self
+                    .edit_own(&node, |fresh| (fresh.fence_request == node.fence_request).then_some(Edit::DropRequest))
+                    .await;
+                self.sleep(Duration::from_secs(1)).await;
+            }
+        }
+    }
+
+    /// Looks at the budget once the node has joined, and after each plea that came to nothing.
+    async fn return_slots(&self) {
+        // A guardian's write for a plea that has ended can land until the API server gives up on it.
+        const LATE_WRITE: Duration = Duration::from_secs(70);
+        let now = self.world.now();
+        let (mut looks, mut pleaded) = (vec![now + LATE_WRITE, now], None::<Plea>);
+        loop {
+            self.next_pulse().await;
+            let Some(report) = self.report() else { continue };
+            if std::mem::replace(&mut pleaded, report.plea).is_some_and(|old| Some(old) != report.plea) {
+                looks = vec![report.now + LATE_WRITE, report.now];
+            }
+            let joined = self.view().node.as_ref().is_some_and(|node| !matches!(node.taint, Taint::Ours(_)));
+            if joined && looks.last().is_some_and(|at| report.now >= *at) {
+                match self.return_slot().await {
+                    Ok(true) => drop(looks.pop()),
+                    Ok(false) | Err(_) => self.sleep(PATIENCE).await,
+                }
+            }
+        }
+    }
+
+    async fn return_slot(&self) -> Api<bool> {
+        let ledger = self.world.ledger().await?;
+        if ledger.slots.iter().all(|slot| slot.node != self.me.name) {
+            return Ok(true);
+        }
+        // The report is taken after the read: a plea that has ended by then can never be granted.
+        let Some(report) = self.tell(Order::Report).await else { return Ok(false) };
+        let live = |slot: &Slot| report.plea == Some(slot.plea) || matches!(report.duty, Duty::Halted(_));
+        let keep = |slot: &&Slot| slot.node != self.me.name || (slot.boot == self.me.boot && live(slot));
+        let slots: Vec<_> = ledger.slots.iter().filter(keep).cloned().collect();
+        if slots.len() < ledger.slots.len() {
+            self.world.write_ledger(&ledger, slots).await?;
+        }
+        Ok(true)
+    }
+}

@@ -1,0 +1,114 @@
+//! The node's standing on its own Node: enrolling a boot, rejoining after a fence (rule 10), and
+//! whether it may arm.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::super::hindrance::Hindrance;
+use super::super::ids::NodeUid;
+use super::super::node::{Edit, Node, Taint};
+use super::super::notice::{Kind, Notice};
+use super::super::record::Stance;
+use super::super::time::Backoff;
+use super::{Agent, Api, PATIENCE, Setback, Sight, World};
+
+impl<W: World> Agent<W> {
+    pub(super) async fn keep_standing(&self) {
+        let (mut adopted, mut pause) = (None, Backoff::default());
+        loop {
+            match self.review(&mut adopted).await {
+                Ok(Progress::Done) => pause = Backoff::default(),
+                Ok(Progress::Waiting) | Err(_) => self.sleep(pause.next(Duration::from_millis(200), PATIENCE)).await,
+            }
+            self.next_pulse().await;
+        }
+    }
+
+    async fn review(&self, adopted: &mut Option<NodeUid>) -> Api<Progress> {
+        let node = match self.world.own_node() {
+            Sight::Unknown => return Ok(Progress::Done),
+            Sight::Seen(node) if self.is_mine(&node, adopted) => node,
+            Sight::Seen(_) | Sight::Gone => {
+                self.stand(None, Err(Hindrance::NoNode));
+                return Ok(Progress::Done);
+            }
+        };
+        *adopted = Some(node.uid.clone());
+        // From this write on, no proof about an earlier boot can become a taint (rule 8).
+        if node.agent_boot.as_ref() != Some(&self.me.boot) {
+            self.edit_own(&node, |_| Some(Edit::Enrol(self.me.boot.clone()))).await?;
+            return Ok(Progress::Done);
+        }
+        let wish = match &node.taint {
+            Taint::Ours(_) => return self.rejoin(node).await,
+            Taint::Foreign => Err(Hindrance::ForeignTaint),
+            // Until the kubelet reports this boot, no guardian would taint the node.
+            _ if node.kubelet_boot != node.agent_boot => Err(Hindrance::KubeletBehind),
+            _ => node.wish(self.world.settings().mode),
+        };
+        self.stand(Some(node.clone()), wish);
+        if matches!(node.taint, Taint::Lifted(_)) {
+            self.edit_own(&node, |fresh| (fresh.taint == node.taint).then_some(Edit::Untaint)).await?;
+        }
+        Ok(Progress::Done)
+    }
+
+    /// A Node that replaces the one first seen may be a new machine's, with this one left running.
+    fn is_mine(&self, node: &Node, adopted: &Option<NodeUid>) -> bool {
+        adopted.as_ref().is_none_or(|uid| *uid == node.uid) || node.kubelet_boot.as_ref() == Some(&self.me.boot)
+    }
+
+    fn stand(&self, node: Option<Arc<Node>>, wish: Result<Stance, Hindrance>) {
+        let mut view = self.view.borrow_mut();
+        (view.node, view.wish) = (node, Some(wish));
+    }
+
+    /// Reads the Node afresh, and makes the edit that `decide` gives for it. True if it made one.
+    pub(super) async fn edit_own(&self, node: &Node, decide: impl Fn(&Node) -> Option<Edit>) -> Api<bool> {
+        let fresh =
+            self.world.node(&node.name).await?.filter(|fresh| fresh.uid == node.uid).ok_or(Setback::Conflict)?;
+        match decide(&fresh) {
+            Some(edit) => self.world.edit_node(&fresh, edit).await.map(|()| true),
+            None => Ok(false),
+        }
+    }
+
+    async fn rejoin(&self, node: Arc<Node>) -> Api<Progress> {
+        let wait_for = |what: &str| {
+            self.stand(Some(node.clone()), Err(Hindrance::Rejoining(what.into())));
+            Ok(Progress::Waiting)
+        };
+        let back = |node: &Node| node.ready && node.kubelet_boot.as_ref() == Some(&self.me.boot);
+        let record = self.view().record.clone();
+        let limit = self.world.settings().repeat_limit;
+        let record = match record {
+            _ if node.taint == Taint::Ours(self.me.boot.clone()) => return wait_for("it has booted again"),
+            Some(record) if limit > 0 && record.strikes >= limit => {
+                self.stand(Some(node), Err(Hindrance::FencedRepeatedly(record.strikes)));
+                return Ok(Progress::Done);
+            }
+            Some(record) if back(&node) => record,
+            _ => return wait_for("it is Ready").and(Ok(Progress::Done)),
+        };
+        // A guardian may still hold a list of these pods. They must be gone before the taint is, or
+        // its late delete would hit a pod that runs.
+        if let Some(pod) = self.world.doomed_pods(&node.name).await?.first() {
+            return wait_for(&format!("pod {}/{} is gone", pod.namespace, pod.name));
+        }
+        if let Some(attachment) = self.world.idle_attachments(&node.name).await?.first() {
+            return wait_for(&format!("VolumeAttachment {attachment} is gone"));
+        }
+        if self.edit_own(&node, |fresh| (fresh.taint == node.taint && back(fresh)).then_some(Edit::Untaint)).await? {
+            let message = "the node is back and its old pods are gone, so its taint is removed".into();
+            self.world.announce(Notice::about(&record, Kind::Rejoined, 0, message));
+        }
+        Ok(Progress::Waiting)
+    }
+}
+
+enum Progress {
+    /// Look again at the next pulse.
+    Done,
+    /// The next look costs calls to the API, so pause first.
+    Waiting,
+}

@@ -1,0 +1,188 @@
+//! The ward's side: heartbeats go out, and promises make a permit (rules 1 and 4).
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use arrayvec::ArrayVec;
+
+use super::super::choice::SHORTLIST;
+use super::super::guardians::{Guardian, Guardians};
+use super::super::ids::{NodeName, NodeUid, Session, Ward};
+use super::super::message::{Body, MOST_PATHS, Message, Plea, Refusal};
+use super::super::order::Contact;
+use super::super::time::{Time, Timing};
+
+pub(super) struct Permit {
+    /// Each set that the Lease may name: the committed one, and at most one proposed.
+    sets: Vec<Guardians>,
+    /// When the newest heartbeat or write that makes a permit was sent.
+    basis: Option<Time>,
+    trial: Vec<Guardian>,
+    trial_until: Time,
+    peers: Vec<Peer>,
+}
+
+struct Peer {
+    name: NodeName,
+    uid: NodeUid,
+    addresses: ArrayVec<SocketAddr, MOST_PATHS>,
+    enlisted: bool,
+    session: Session,
+    /// The newest stamp in any reply.
+    replied: Option<Time>,
+    /// The newest stamp promised, on each path.
+    promised: [Option<Time>; MOST_PATHS],
+    round_trip: Duration,
+    load: u16,
+}
+
+impl Peer {
+    fn new(guardian: &Guardian) -> Self {
+        let (addresses, enlisted, session, replied, promised, round_trip, load) = Default::default();
+        let (name, uid) = (guardian.name.clone(), guardian.uid.clone());
+        Self { name, uid, addresses, enlisted, session, replied, promised, round_trip, load }
+    }
+
+    fn promised(&self) -> Option<Time> {
+        self.promised.into_iter().max().flatten()
+    }
+}
+
+impl Permit {
+    pub fn new(sets: Vec<Guardians>, basis: Option<Time>) -> Self {
+        let mut permit = Self { sets, basis, trial: Vec::new(), trial_until: Time(0), peers: Vec::new() };
+        permit.align_peers();
+        permit
+    }
+
+    pub fn sets(&self) -> &[Guardians] {
+        &self.sets
+    }
+
+    pub fn basis(&self) -> Option<Time> {
+        self.basis
+    }
+
+    pub fn extend(&mut self, sent: Time) {
+        self.basis = self.basis.max(Some(sent));
+    }
+
+    /// When the newest heartbeat was sent that `P` of *every* set have answered.
+    pub fn promised(&self) -> Option<Time> {
+        let promised = |uid: &NodeUid| self.peers.iter().find(|peer| peer.uid == *uid)?.promised();
+        self.sets.iter().map(|set| set.newest_promised(promised)).min().flatten()
+    }
+
+    /// Adds a set that a write is about to name. True if that changed anything.
+    pub fn propose(&mut self, guardians: Guardians) -> bool {
+        let new = self.sets.len() < 2 && !self.sets.contains(&guardians);
+        if new {
+            self.sets.push(guardians);
+            self.align_peers();
+        }
+        new
+    }
+
+    /// Keeps only the set that a successful write named. True if that changed anything.
+    pub fn settle(&mut self, guardians: Guardians) -> bool {
+        let new = self.sets != std::slice::from_ref(&guardians);
+        if new {
+            self.sets = vec![guardians];
+            self.align_peers();
+        }
+        new
+    }
+
+    pub fn try_out(&mut self, mut candidates: Vec<Guardian>, until: Time) {
+        candidates.truncate(SHORTLIST);
+        (self.trial, self.trial_until) = (candidates, until);
+        self.align_peers();
+    }
+
+    pub fn end_trial(&mut self, now: Time) {
+        if !self.trial.is_empty() && now >= self.trial_until {
+            self.try_out(Vec::new(), now);
+        }
+    }
+
+    /// One heartbeat for each address of each peer, or of `only` that one.
+    pub fn heartbeats<'a>(
+        &'a self,
+        now: Time,
+        ward: &'a Ward,
+        timing: Timing,
+        (plea, reliant): (Option<Plea>, bool),
+        only: Option<&'a NodeUid>,
+    ) -> impl Iterator<Item = (SocketAddr, Message)> + 'a {
+        self.peers.iter().filter(move |peer| only.is_none_or(|uid| peer.uid == *uid)).flat_map(move |peer| {
+            (0..).zip(&peer.addresses).map(move |(path, address)| {
+                let body =
+                    Body::Heartbeat { path, every_ms: timing.heartbeat_ms, enlisted: peer.enlisted, reliant, plea };
+                let (ward, guardian) = (ward.clone(), peer.uid.clone());
+                (*address, Message { ward, guardian, stamp: now, session: peer.session, body })
+            })
+        })
+    }
+
+    pub fn challenged(&mut self, message: &Message) -> Result<(), Refusal> {
+        let peer = self.peer(&message.guardian)?;
+        if Some(message.stamp) <= peer.replied || message.session == peer.session {
+            return Err(Refusal::Replayed);
+        }
+        (peer.session, peer.replied) = (message.session, Some(message.stamp));
+        Ok(())
+    }
+
+    /// Takes a promise, and says whether it came from a guardian rather than a candidate.
+    pub fn promise(&mut self, now: Time, message: &Message, path: u8, load: u16) -> Result<bool, Refusal> {
+        let peer = self.peer(&message.guardian)?;
+        let stamp = Some(message.stamp);
+        if stamp <= *peer.promised.get(usize::from(path)).ok_or(Refusal::Malformed)? {
+            return Err(Refusal::Replayed);
+        }
+        if stamp > peer.promised() {
+            (peer.round_trip, peer.load) = (now.since(message.stamp), load);
+        }
+        peer.promised[usize::from(path)] = stamp;
+        peer.replied = peer.replied.max(stamp);
+        Ok(peer.enlisted)
+    }
+
+    pub fn contacts(&self) -> Vec<Contact> {
+        let contact = |peer: &Peer| Contact {
+            name: peer.name.clone(),
+            uid: peer.uid.clone(),
+            promised: peer.promised(),
+            round_trip: peer.round_trip,
+            load: peer.load,
+        };
+        self.peers.iter().map(contact).collect()
+    }
+
+    fn peer(&mut self, uid: &NodeUid) -> Result<&mut Peer, Refusal> {
+        self.peers.iter_mut().find(|peer| peer.uid == *uid).ok_or(Refusal::Stray)
+    }
+
+    /// Makes `peers` the guardians and candidates, keeping what is known of those that stay.
+    fn align_peers(&mut self) {
+        for peer in &mut self.peers {
+            peer.addresses.clear();
+            peer.enlisted = false;
+        }
+        let guardians = self.sets.iter().flat_map(|set| set.iter()).map(|guardian| (guardian, true));
+        for (guardian, enlisted) in guardians.chain(self.trial.iter().map(|candidate| (candidate, false))) {
+            let index = self.peers.iter().position(|peer| peer.uid == guardian.uid).unwrap_or_else(|| {
+                self.peers.push(Peer::new(guardian));
+                self.peers.len() - 1
+            });
+            let peer = &mut self.peers[index];
+            peer.enlisted |= enlisted;
+            for address in guardian.addresses.iter() {
+                if !peer.addresses.contains(address) && !peer.addresses.is_full() {
+                    peer.addresses.push(*address);
+                }
+            }
+        }
+        self.peers.retain(|peer| !peer.addresses.is_empty());
+    }
+}

@@ -1,0 +1,67 @@
+//! The prover's side: queries go out, and answers are timed (rule 7).
+
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use super::super::guardians::Guardians;
+use super::super::ids::{NodeUid, Session, Ward};
+use super::super::message::{Body, Message, Refusal};
+use super::super::order::{Answer, Inquiry};
+use super::super::time::Time;
+
+/// How long a query takes answers.
+const OPEN_FOR: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub(super) struct Queries(Vec<(Inquiry, Guardians)>);
+
+impl Queries {
+    /// Sends a query to each of `guardians`. `own` is this keeper's UID and its own silence.
+    pub fn ask(
+        &mut self,
+        now: Time,
+        session: Session,
+        ward: Ward,
+        guardians: &Guardians,
+        own: Option<(&NodeUid, Duration)>,
+        outbox: &mut VecDeque<(SocketAddr, Message)>,
+    ) {
+        let mut answers = Vec::new();
+        for guardian in guardians.iter() {
+            if let Some((uid, silence)) = own.filter(|(uid, _)| **uid == guardian.uid) {
+                answers.push(Answer { guardian: uid.clone(), silence, round_trip: Duration::ZERO });
+                continue;
+            }
+            let query =
+                Message { ward: ward.clone(), guardian: guardian.uid.clone(), stamp: now, session, body: Body::Query };
+            outbox.extend(guardian.addresses.iter().map(|address| (*address, query.clone())));
+        }
+        self.0.retain(|(inquiry, _)| inquiry.ward != ward);
+        self.0.push((Inquiry { ward, sent: now, answers }, guardians.clone()));
+    }
+
+    pub fn answered(&mut self, now: Time, message: &Message, silence: Duration) -> Result<(), Refusal> {
+        let asked = |(inquiry, guardians): &&mut (Inquiry, Guardians)| {
+            inquiry.ward == message.ward && inquiry.sent == message.stamp && guardians.includes(&message.guardian)
+        };
+        let (inquiry, _) = self.0.iter_mut().find(asked).ok_or(Refusal::Stray)?;
+        if inquiry.answers.iter().any(|answer| answer.guardian == message.guardian) {
+            return Err(Refusal::Replayed);
+        }
+        inquiry.answers.push(Answer {
+            guardian: message.guardian.clone(),
+            silence,
+            round_trip: now.since(inquiry.sent),
+        });
+        Ok(())
+    }
+
+    pub fn forget_old(&mut self, now: Time) {
+        self.0.retain(|(inquiry, _)| now.since(inquiry.sent) < OPEN_FOR);
+    }
+
+    pub fn recent(&self) -> Vec<Inquiry> {
+        self.0.iter().map(|(inquiry, _)| inquiry.clone()).collect()
+    }
+}

@@ -1,0 +1,99 @@
+//! The guardian's side: it answers heartbeats, and knows its silence about each ward (rule 6).
+
+use std::time::Duration;
+
+use super::super::ids::Ward;
+use super::super::message::{Body, MOST_PATHS, Message, Refusal};
+use super::super::order::Heard;
+use super::super::time::Time;
+
+/// The most wards that are remembered.
+pub(super) const MOST_WARDS: usize = 512;
+/// How long a silent ward stays in the report.
+const REPORTED_FOR: Duration = Duration::from_secs(60);
+
+pub(super) struct Wards {
+    /// Any ward that is not in `entries` may have been answered as late as this: the keeper's start,
+    /// or the last answer to a ward that was forgotten.
+    floor: Time,
+    entries: Vec<Entry>,
+    /// Until when some ward is taken to rely on this guardian.
+    pub needed_until: Time,
+}
+
+struct Entry {
+    heard: Heard,
+    /// The newest stamp on each path.
+    stamps: [Option<Time>; MOST_PATHS],
+    granted: Option<Time>,
+}
+
+impl Wards {
+    pub fn new(started: Time) -> Self {
+        Self { floor: started, entries: Vec::new(), needed_until: started }
+    }
+
+    /// Ends the silence about a heartbeat's ward, and gives the promise to send.
+    pub fn answer(&mut self, now: Time, message: &Message) -> Result<Body, Refusal> {
+        let Body::Heartbeat { path, every_ms, enlisted, reliant, plea } = message.body else {
+            return Err(Refusal::Malformed);
+        };
+        let lane = Some(usize::from(path)).filter(|lane| *lane < MOST_PATHS).ok_or(Refusal::Malformed)?;
+        let every = Duration::from_millis(every_ms.into());
+        let heard = Heard { ward: message.ward.clone(), answered: now, every, enlisted, plea };
+        let index = self.position(&message.ward).unwrap_or_else(|| self.admit(heard.clone()));
+        let entry = &mut self.entries[index];
+        let stamp = Some(message.stamp);
+        if stamp <= entry.stamps[lane] {
+            return Err(Refusal::Replayed);
+        }
+        // A heartbeat that was overtaken on another path is answered, but its plea is old news.
+        if entry.stamps.iter().all(|newest| stamp >= *newest) {
+            entry.heard = heard;
+        }
+        entry.heard.answered = now;
+        if enlisted && reliant {
+            self.needed_until = self.needed_until.max(now + every * 10);
+        }
+        entry.stamps[lane] = stamp;
+        let grant = entry.granted;
+        let serving = |heard: &&Heard| heard.enlisted && now.since(heard.answered) < heard.every * 4;
+        let load = self.entries.iter().map(|entry| &entry.heard).filter(serving).count() as u16;
+        Ok(Body::Promise { path, load, grant })
+    }
+
+    /// The time since this ward may last have been answered.
+    pub fn silence(&self, now: Time, ward: &Ward) -> Duration {
+        now.since(self.position(ward).map_or(self.floor, |index| self.entries[index].heard.answered))
+    }
+
+    /// Stays for each ward's next heartbeats: one that was told to end at the same moment has yet to say so.
+    pub fn hear_out(&mut self) {
+        let enlisted = self.entries.iter().map(|entry| &entry.heard).filter(|heard| heard.enlisted);
+        self.needed_until = enlisted.map(|heard| heard.answered + heard.every * 3).fold(self.needed_until, Time::max);
+    }
+
+    pub fn grant(&mut self, ward: &Ward, plea: Time) {
+        if let Some(index) = self.position(ward) {
+            self.entries[index].granted = Some(plea);
+        }
+    }
+
+    pub fn recent(&self, now: Time) -> Vec<Heard> {
+        let all = self.entries.iter().map(|entry| &entry.heard);
+        all.filter(|heard| now.since(heard.answered) < REPORTED_FOR).cloned().collect()
+    }
+
+    fn position(&self, ward: &Ward) -> Option<usize> {
+        self.entries.iter().position(|entry| entry.heard.ward == *ward)
+    }
+
+    fn admit(&mut self, heard: Heard) -> usize {
+        let oldest = (0..self.entries.len()).min_by_key(|&index| self.entries[index].heard.answered);
+        if let Some(oldest) = oldest.filter(|_| self.entries.len() >= MOST_WARDS) {
+            self.floor = self.floor.max(self.entries.swap_remove(oldest).heard.answered);
+        }
+        self.entries.push(Entry { heard, stamps: Default::default(), granted: None });
+        self.entries.len() - 1
+    }
+}

@@ -1,0 +1,173 @@
+//! What fencing reads from a Node, and what that allows.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::hindrance::Hindrance;
+use super::ids::{BootId, NodeName, NodeUid, Version};
+use super::record::{Record, Stance};
+
+/// One version of a Node.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Node {
+    /// Its name.
+    pub name: NodeName,
+    /// Its UID.
+    pub uid: NodeUid,
+    /// The version.
+    pub version: Version,
+    /// The boot that its kubelet last reported.
+    pub kubelet_boot: Option<BootId>,
+    /// The boot that its agent last reported, in `belay.dev/boot-id`.
+    pub agent_boot: Option<BootId>,
+    /// Its Ready condition is true.
+    pub ready: bool,
+    /// Its kubelet reports that the container runtime is down.
+    pub runtime_down: bool,
+    /// It has a control-plane role.
+    pub control_plane: bool,
+    /// Its failure domain.
+    pub zone: Option<Arc<str>>,
+    /// Its addresses.
+    pub addresses: Vec<IpAddr>,
+    /// The annotation `fencing/mode`.
+    pub mode: Option<Arc<str>>,
+    /// The annotation `fencing/enabled`.
+    pub enabled: Option<Arc<str>>,
+    /// The boot that an operator wants fenced.
+    pub fence_request: Option<BootId>,
+    /// Its out-of-service taint.
+    pub taint: Taint,
+}
+
+/// The state of a Node's out-of-service taint.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Taint {
+    /// There is none.
+    Absent,
+    /// Someone removed Belay's by hand, and the annotation that marked it is left.
+    Lifted(BootId),
+    /// Belay put it there, for this boot.
+    Ours(BootId),
+    /// Someone else did.
+    Foreign,
+}
+
+/// A change to a Node, made by compare-and-swap. It touches nothing but what it names.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Edit {
+    /// Set `belay.dev/boot-id`.
+    Enrol(BootId),
+    /// Add the taint, and mark it as Belay's for this boot.
+    Taint(BootId),
+    /// Remove Belay's taint and its mark.
+    Untaint,
+    /// Remove an operator's request for a fence.
+    DropRequest,
+}
+
+/// A pod that does not tolerate the taint.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DoomedPod {
+    /// Its namespace.
+    pub namespace: String,
+    /// Its name.
+    pub name: String,
+    /// Its UID, which a replacement of the same name does not have.
+    pub uid: String,
+    /// How long Kubernetes may take to mark it for deletion first.
+    pub head_start: std::time::Duration,
+}
+
+/// Which nodes arm.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    /// None. Each fence that would have been made is reported.
+    #[default]
+    Observe,
+    /// Those annotated `fencing/mode=taint`.
+    Annotated,
+    /// Every worker, and control-plane nodes that are annotated.
+    Taint,
+}
+
+impl Node {
+    /// Whether, for all that the API knows, this Node is still the boot that `record` is about (rule 8).
+    pub fn is_still(&self, record: &Record) -> bool {
+        let boot = Some(&record.boot);
+        self.uid == record.uid && self.kubelet_boot.as_ref() == boot && self.agent_boot.as_ref() == boot
+    }
+
+    /// Whether the config and the annotations let this node arm, or rehearse.
+    pub fn wish(&self, mode: Mode) -> Result<Stance, Hindrance> {
+        // Any value but "true" disarms: a mistyped "false" must not leave a node armed during maintenance.
+        if let Some(value) = self.enabled.as_ref().filter(|value| !value.eq_ignore_ascii_case("true")) {
+            return Err(Hindrance::Disabled(value.clone()));
+        }
+        match (mode, &self.mode) {
+            (_, Some(other)) if &**other != "taint" => Err(Hindrance::UnknownMode(other.clone())),
+            (Mode::Observe, None) if self.control_plane => Err(Hindrance::ObserveMode),
+            (Mode::Observe, _) => Ok(Stance::Rehearsing),
+            (Mode::Annotated, None) => Err(Hindrance::NotAnnotated),
+            (Mode::Taint, None) if self.control_plane => Err(Hindrance::ControlPlane),
+            (Mode::Annotated | Mode::Taint, _) => Ok(Stance::Armed),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn wish(mode: Mode, control_plane: bool, annotation: Option<&str>, enabled: Option<&str>) -> String {
+        let node = Node {
+            name: "n".into(),
+            uid: "u".into(),
+            version: Version { uid: "u".into(), revision: "1".into() },
+            kubelet_boot: None,
+            agent_boot: None,
+            ready: true,
+            runtime_down: false,
+            control_plane,
+            zone: None,
+            addresses: vec![],
+            mode: annotation.map(Into::into),
+            enabled: enabled.map(Into::into),
+            fence_request: None,
+            taint: Taint::Absent,
+        };
+        node.wish(mode).map_or_else(|hindrance| hindrance.reason().into(), |stance| format!("{stance:?}"))
+    }
+
+    #[test]
+    fn observe_mode_arms_no_node_whatever_its_annotations() {
+        assert_eq!(wish(Mode::Observe, false, Some("taint"), Some("true")), "Rehearsing");
+        assert_eq!(wish(Mode::Observe, true, None, None), "ObserveMode");
+    }
+
+    #[test]
+    fn annotated_mode_arms_only_annotated_nodes() {
+        assert_eq!(wish(Mode::Annotated, false, Some("taint"), None), "Armed");
+        assert_eq!(wish(Mode::Annotated, false, None, Some("true")), "NotAnnotated");
+    }
+
+    #[test]
+    fn a_control_plane_node_arms_only_by_its_own_annotation() {
+        assert_eq!(wish(Mode::Taint, false, None, None), "Armed");
+        assert_eq!(wish(Mode::Taint, true, None, None), "ControlPlane");
+        assert_eq!(wish(Mode::Taint, true, Some("taint"), None), "Armed");
+    }
+
+    #[test]
+    fn any_other_annotation_value_disarms() {
+        for mode in ["flush", "delete", "none", "Taint", ""] {
+            assert_eq!(wish(Mode::Taint, false, Some(mode), None), "UnknownMode");
+        }
+        for enabled in ["false", "False", "no", "0", ""] {
+            assert_eq!(wish(Mode::Taint, false, Some("taint"), Some(enabled)), "Disabled");
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! What a node's Lease says.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::guardians::{Guardian, Guardians};
+use super::ids::{BootId, Epoch, NodeName, NodeUid, Version, Ward};
+use super::message::Ground;
+use super::time::Timing;
+
+/// One version of a node's Lease.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Lease {
+    /// The version.
+    pub version: Version,
+    /// Its content, or `None` if that is damaged or of an unknown protocol version (rule 11).
+    pub record: Option<Arc<Record>>,
+}
+
+/// The content of a node's Lease.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Record {
+    /// The protocol version.
+    pub protocol: u8,
+    /// Changes with each write, because the API server does not commit a write that changes nothing.
+    pub counter: u64,
+    /// The node.
+    pub node: NodeName,
+    /// Its Node's UID.
+    #[serde(rename = "nodeUID")]
+    pub uid: NodeUid,
+    /// The boot that the state is about.
+    #[serde(rename = "bootID")]
+    pub boot: BootId,
+    /// The state.
+    pub state: State,
+    /// Unarmed in observe mode: all behave as if it were armed, but only report.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub rehearsing: bool,
+    /// Why it is unarmed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub why: Option<Why>,
+    /// New at each arming.
+    pub epoch: Epoch,
+    /// `T`, and the `W` read back from the device.
+    pub timing: Timing,
+    /// Where its keeper listens.
+    pub addresses: Arc<[SocketAddr]>,
+    /// Its failure domain.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub zone: Option<Arc<str>>,
+    /// The fingerprint of the newest key that its keeper holds.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub key: Option<Arc<str>>,
+    /// Its guardians.
+    pub guardians: Guardians,
+    /// Fences in a row, with no long healthy run between them.
+    #[serde(default)]
+    pub strikes: u32,
+    /// The current or last fence.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fence: Option<Arc<Fence>>,
+    /// Why the boot before this one ended, if it ended armed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_reset: Option<Arc<str>>,
+    /// Fields of later releases, which a guardian's write must not lose.
+    #[serde(flatten)]
+    pub unknown: serde_json::Map<String, serde_json::Value>,
+}
+
+/// The state of a Lease.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum State {
+    /// The node runs without a permit, and is never tainted.
+    Unarmed,
+    /// The node runs only while it holds a permit.
+    Armed,
+    /// The boot that the Lease names is proven to be over.
+    Fenced,
+}
+
+/// What a running node can say of itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stance {
+    /// It keeps no permit.
+    Unarmed,
+    /// It keeps a permit, with no watchdog behind it.
+    Rehearsing,
+    /// It keeps a permit, and the watchdog runs.
+    Armed,
+}
+
+/// Why a node is unarmed. Text, so that any release can show another's reasons.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Why {
+    /// One word, for programs.
+    pub reason: String,
+    /// A sentence, for people.
+    pub message: String,
+}
+
+/// The record of one fence.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Fence {
+    /// The boot that was fenced.
+    #[serde(rename = "bootID")]
+    pub boot: BootId,
+    /// The prover's wall clock, for people only.
+    pub at: String,
+    /// The ground of its plea, if it asked to be fenced.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub requested: Option<Ground>,
+    /// The guardian that made the proof.
+    pub prover: NodeName,
+    /// The guardians that attested.
+    pub attested: Vec<NodeName>,
+    /// How the failover ended, once it has.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub outcome: Option<Outcome>,
+}
+
+/// How a failover ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Outcome {
+    /// The node is tainted and its pods are deleted.
+    FailedOver,
+    /// The node booted again, or was replaced or deleted, before that was done.
+    Superseded,
+}
+
+impl Record {
+    /// The boot that it is about.
+    pub fn ward(&self) -> Ward {
+        Ward { name: self.node.clone(), boot: self.boot.clone() }
+    }
+
+    /// The node as a guardian of others.
+    pub fn guardian(&self) -> Guardian {
+        Guardian { name: self.node.clone(), uid: self.uid.clone(), addresses: self.addresses.clone() }
+    }
+
+    /// What the node says of itself, or `None` once it is fenced.
+    pub fn stance(&self) -> Option<Stance> {
+        match self.state {
+            State::Unarmed if self.rehearsing => Some(Stance::Rehearsing),
+            State::Unarmed => Some(Stance::Unarmed),
+            State::Armed => Some(Stance::Armed),
+            State::Fenced => None,
+        }
+    }
+
+    /// Whether guardians have, or may come to have, work to do for it.
+    pub fn needs_guardians(&self) -> bool {
+        match self.stance() {
+            Some(stance) => stance != Stance::Unarmed,
+            None => self.fence.as_ref().is_none_or(|fence| fence.outcome.is_none()),
+        }
+    }
+
+    /// A copy to change and write.
+    pub fn successor(&self) -> Self {
+        Self { counter: self.counter.wrapping_add(1), ..self.clone() }
+    }
+}
+
+impl Fence {
+    /// Why, who and when, in words.
+    pub fn story(&self) -> String {
+        let why = self.requested.map_or("it went silent".into(), |ground| format!("it asked to be fenced: {ground}"));
+        format!(
+            "{why}; proven down at {} by {}, attested by {}",
+            self.at,
+            self.prover,
+            super::ids::listed(&self.attested)
+        )
+    }
+}

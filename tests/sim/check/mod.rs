@@ -1,0 +1,201 @@
+//! The checker. It judges each change to the world before it is made, by the ground truth alone: it
+//! reads no report of the core and uses none of its arithmetic.
+//!
+//! A boot that is over never runs again, so what holds when a taint is placed holds at every later step.
+
+mod rest;
+mod source;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+pub use self::rest::{Depth, unrest};
+use crate::protocol::budget::{Budget, Slot};
+use crate::protocol::ids::{BootId, NodeUid};
+use crate::protocol::message::Ground;
+use crate::protocol::node::{Edit, Taint};
+use crate::protocol::record::{Record, State as Lease};
+use crate::world::{LONG_PAUSE, MS, Nanos, Pod, State, index};
+
+/// How the checker's panics begin, which tells them from a scenario's own assertions.
+pub const VERDICT: &str = "the checker objects";
+
+/// What is about to happen.
+pub enum Fact<'a> {
+    LeaseWrite {
+        by: usize,
+        node: usize,
+        new: &'a Record,
+    },
+    NodeEdit {
+        by: usize,
+        node: usize,
+        edit: &'a Edit,
+    },
+    ForceDelete {
+        node: usize,
+        pod: &'a Pod,
+    },
+    LedgerWrite(&'a [Slot]),
+    WatchdogStarts(usize),
+    WatchdogStops(usize),
+    KeeperEnds(usize),
+    Resets(usize),
+    /// This one has happened already.
+    NodeChanged(usize),
+}
+
+#[derive(Default)]
+pub struct Checker {
+    /// The boots whose Lease has said `Fenced`, and the Node that it named.
+    fenced: BTreeMap<BootId, NodeUid>,
+    /// The nodes that reset at their own request and have not rejoined.
+    away: BTreeSet<usize>,
+    /// When each node last wrote its own Lease, and at how many heartbeats in a row it has.
+    writes: BTreeMap<usize, (Nanos, u32)>,
+}
+
+macro_rules! require {
+    ($holds:expr, $($words:tt)*) => {
+        if !$holds {
+            return Err(format!($($words)*));
+        }
+    };
+}
+use require;
+
+pub fn object(truth: &State, objection: &str) -> ! {
+    panic!("{VERDICT} at {:.4} s: {objection}", truth.now as f64 / 1e9)
+}
+
+impl Checker {
+    pub fn judge(&mut self, truth: &State, fact: Fact) {
+        if let Err(objection) = self.weigh(truth, fact) {
+            object(truth, &objection);
+        }
+    }
+
+    fn weigh(&mut self, truth: &State, fact: Fact) -> Result<(), String> {
+        match fact {
+            Fact::LeaseWrite { by, node, new } => self.lease_write(truth, by, node, new)?,
+            Fact::NodeEdit { node, edit: Edit::Taint(boot), .. } => self.taint(truth, node, boot)?,
+            Fact::NodeEdit { by, node, edit } => {
+                require!(by == node, "n{by} makes the edit {edit:?} to n{node}");
+                let (entry, taint) = (&truth.api.entries[node], truth.api.node(node).map(|node| &node.taint));
+                if *edit == Edit::Untaint {
+                    require!(taint != Some(&Taint::Foreign), "someone else's taint is removed from n{node}");
+                    let early = truth.api.tainted(node) && !(entry.pods.is_empty() && entry.idle_volumes.is_empty());
+                    require!(!early, "n{node} rejoins before its pods and their volumes are gone");
+                }
+            }
+            Fact::ForceDelete { node, pod } => {
+                let runs = pod.started_by.as_ref().is_some_and(|boot| truth.hosts[node].runs(boot));
+                require!(!runs, "a pod is force-deleted while it runs on n{node}");
+                require!(truth.api.tainted(node), "a pod of n{node} is force-deleted with no taint");
+            }
+            Fact::LedgerWrite(slots) => ledger_write(truth, slots)?,
+            Fact::WatchdogStarts(node) => {
+                require!(truth.hosts[node].boot.left_observe_mode, "n{node} starts its watchdog in observe mode")
+            }
+            Fact::WatchdogStops(node) | Fact::KeeperEnds(node) => {
+                let armed = |record: &Record| record.state == Lease::Armed && truth.hosts[node].runs(&record.boot);
+                require!(!truth.api.record(node).is_some_and(armed), "n{node} gives up its watchdog while Armed");
+            }
+            Fact::Resets(node) => self.reset(truth, node)?,
+            Fact::NodeChanged(node) => {
+                let back = |it: &crate::protocol::node::Node| {
+                    it.agent_boot.as_ref().is_some_and(|boot| truth.hosts[node].runs(boot)) && !truth.api.tainted(node)
+                };
+                if truth.api.node(node).is_none_or(back) {
+                    self.away.remove(&node);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn lease_write(&mut self, truth: &State, by: usize, node: usize, new: &Record) -> Result<(), String> {
+        let (host, old) = (&truth.hosts[node], truth.api.record(node));
+        if by != node {
+            require!(old.is_some() && !host.machine.newer, "n{by} writes a Lease that it cannot read");
+            require!(new.state == Lease::Fenced, "n{by} writes {:?} for n{node}", new.state);
+        } else {
+            let beat = host.boot.profiles.iter().map(|timing| Nanos::from(timing.heartbeat_ms) * MS).min().unwrap_or(0);
+            let (last, streak) = self.writes.entry(node).or_default();
+            (*last, *streak) = (truth.now, if truth.now - *last < beat * 3 / 2 { *streak + 1 } else { 0 });
+            require!(*streak < 30, "n{node} writes its Lease at every heartbeat");
+        }
+        match new.state {
+            Lease::Fenced => {
+                require!(!host.runs(&new.boot), "{} is Fenced while it runs", new.boot);
+                let was_armed = old.is_some_and(|old| old.boot == new.boot && old.state != Lease::Unarmed);
+                require!(was_armed, "{} is Fenced, and its Lease was not Armed", new.boot);
+                self.fenced.insert(new.boot.clone(), new.uid.clone());
+            }
+            Lease::Armed if host.runs(&new.boot) => {
+                require!(host.boot.dog.deadline.is_some(), "n{node} is Armed and its watchdog does not run");
+                require!(host.boot.promised && !new.guardians.is_empty(), "n{node} is Armed with no guardian");
+                require!(!truth.api.tainted(node), "n{node} is Armed while it is tainted");
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn taint(&mut self, truth: &State, node: usize, boot: &BootId) -> Result<(), String> {
+        let (host, Some(object)) = (&truth.hosts[node], truth.api.node(node)) else { return Ok(()) };
+        let named = truth.api.record(node).map(|record| &record.boot);
+        require!(!host.runs(boot), "n{node} is tainted while {boot} runs");
+        require!(!named.is_some_and(|named| host.runs(named)), "n{node} is tainted while its Lease's boot runs");
+        for reported in [&object.kubelet_boot, &object.agent_boot] {
+            require!(reported.as_ref() == Some(boot), "n{node} is tainted for {boot} after it reported {reported:?}");
+        }
+        require!(self.fenced.get(boot) == Some(&object.uid), "{} is tainted with no Fenced Lease", object.uid);
+        require!(object.taint != Taint::Foreign, "someone else's taint on n{node} is replaced");
+        Ok(())
+    }
+
+    fn reset(&mut self, truth: &State, node: usize) -> Result<(), String> {
+        let boot = &truth.hosts[node].boot;
+        require!(boot.left_observe_mode, "n{node} resets in observe mode");
+        let Some(source) = source::of_permits(truth, node) else { return Ok(()) };
+        let asked = boot.granted.is_some_and(|at| truth.now - at <= 3 * boot.dog.timeout);
+        require!(asked, "n{node} resets without asking, although {source}");
+        let slot = truth.api.ledger.slots.iter().find(|slot| slot.boot == boot.id);
+        let uid = truth.api.record(node).map(|record| &record.uid);
+        // A deleted Node is no longer part of the cluster that the budget protects.
+        if truth.api.node(node).is_some_and(|node| Some(&node.uid) == slot.map(|slot| &slot.uid).or(uid)) {
+            require!(slot.is_some(), "n{node} resets at its own request with no slot");
+            self.away.insert(node);
+            require!(self.away.len() <= budget(truth), "{:?} are all away at their own request", self.away);
+        }
+        Ok(())
+    }
+}
+
+/// The most that the budget has ever allowed.
+fn budget(truth: &State) -> usize {
+    match truth.setup.settings.budget {
+        Budget::Nodes(count) => count as usize,
+        Budget::Percent(share) => (truth.hosts.len() * usize::from(share) / 100).max(usize::from(share > 0)),
+    }
+}
+
+fn ledger_write(truth: &State, slots: &[Slot]) -> Result<(), String> {
+    let holders: BTreeSet<_> = slots.iter().map(|slot| &slot.uid).collect();
+    require!(holders.len() <= budget(truth), "{} nodes hold slots", holders.len());
+    for slot in slots.iter().filter(|slot| !truth.api.ledger.slots.contains(slot)) {
+        let node = index(&slot.node);
+        let (host, entry) = (&truth.hosts[node], &truth.api.entries[node]);
+        let in_this_boot = |at: Option<Nanos>| at.is_some_and(|at| at >= host.boot.clock.started);
+        let stood_still = in_this_boot(entry.long_pause_ended)
+            || entry.kubelet_renewed.is_some_and(|renewed| truth.now - renewed >= LONG_PAUSE);
+        let founded = match slot.plea.ground {
+            Ground::Operator => host.boot.operator_asked,
+            Ground::LostApi => stood_still,
+            Ground::DeadKubelet => stood_still && host.settings.on_dead_kubelet,
+            Ground::DeadRuntime => entry.runtime_reported_down.is_some() && host.settings.on_dead_runtime,
+        };
+        require!(founded || !host.runs(&slot.boot), "n{node} gets a slot for {:?}, which is untrue", slot.plea.ground);
+    }
+    Ok(())
+}

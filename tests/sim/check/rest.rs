@@ -1,0 +1,98 @@
+//! The state that a cluster must come to once faults have stopped.
+
+use super::require;
+use crate::protocol::guardians::Guardian;
+use crate::protocol::node::{Mode, Node, Taint};
+use crate::protocol::record::{Record, State as Lease};
+use crate::world::{Device, State, index};
+
+/// How much is asked of an armed node's guardians.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Depth {
+    /// Enough of them are alive for a permit.
+    Permit,
+    /// Every dead one has been replaced, which takes half a minute more.
+    Full,
+}
+
+/// What has yet to happen, if anything.
+pub fn unrest(truth: &State, depth: Depth) -> Result<(), String> {
+    require!(truth.late_writes == 0, "a write is still on its way");
+    let can_guard = |node: &usize| truth.hosts[*node].runs_belay() && !truth.hosts[*node].machine.newer;
+    let guardians: Vec<_> = (0..truth.hosts.len()).filter(can_guard).take(2).collect();
+    (0..truth.hosts.len()).try_for_each(|node| {
+        let host = &truth.hosts[node];
+        require!(host.boot.running || !host.boot.returns, "n{node} is yet to boot");
+        match (truth.api.node(node), truth.api.record(node)) {
+            (Some(object), record) if host.runs_belay() => {
+                let record = record.filter(|record| record.boot == host.boot.id && record.uid == object.uid);
+                let record = record.ok_or_else(|| format!("n{node} has no Lease for this boot and Node"))?;
+                living(truth, node, object, record, guardians.iter().any(|other| *other != node), depth)
+            }
+            (None, _) if host.runs_belay() => Err(format!("n{node} is yet to register")),
+            (Some(object), Some(record)) if !host.runs(&record.boot) => dead(truth, node, object, record),
+            _ => Ok(()),
+        }
+    })
+}
+
+fn living(truth: &State, node: usize, object: &Node, record: &Record, peers: bool, depth: Depth) -> Result<(), String> {
+    let host = &truth.hosts[node];
+    require!(host.boot.keeper.is_some() && host.boot.agent.is_some(), "Belay is yet to start on n{node}");
+    require!(*record.addresses == [host.address], "the Lease of n{node} has an old address");
+    let limit = host.settings.repeat_limit;
+    let banned = truth.api.tainted(node) && limit > 0 && host.boots > limit && record.strikes >= limit;
+    if !banned {
+        require!(matches!(object.taint, Taint::Absent | Taint::Foreign), "n{node} has {:?}", object.taint);
+        require!(truth.api.ledger.slots.iter().all(|slot| slot.node != host.name), "n{node} holds a slot");
+    }
+    let annotated = object.mode.as_deref() == Some("taint");
+    let wanted = match host.settings.mode {
+        Mode::Observe => false,
+        Mode::Annotated => annotated,
+        Mode::Taint => annotated || (object.mode.is_none() && !object.control_plane),
+    };
+    let able = !matches!(host.machine.device, Device::Missing | Device::Busy | Device::StopsOnClose);
+    let allowed = object.enabled.as_deref() != Some("false") && object.taint == Taint::Absent;
+    if !(wanted && able && allowed && peers) {
+        require!(record.state == Lease::Unarmed && record.why.is_some(), "n{node} should be unarmed, and say why");
+        let stopped = host.boot.dog.deadline.is_none() || host.machine.device == Device::Nowayout;
+        require!(stopped, "the watchdog of n{node} still runs");
+        return Ok(());
+    }
+    require!(record.state == Lease::Armed, "n{node} should be armed, and says {:?}", record.why);
+    require!(record.timing.heartbeat_ms == host.settings.terms.timing.heartbeat_ms, "n{node} has an old profile");
+    let alive = record.guardians.iter().filter(|guardian| serves(truth, guardian)).count();
+    let needed = if depth == Depth::Full { record.guardians.len() } else { record.guardians.len().div_ceil(2) };
+    require!(alive >= needed, "n{node} has {alive} live guardians of {}", record.guardians.len());
+    Ok(())
+}
+
+fn dead(truth: &State, node: usize, object: &Node, record: &Record) -> Result<(), String> {
+    let alive = record.guardians.iter().filter(|guardian| serves(truth, guardian)).count();
+    let provable = match record.state {
+        Lease::Unarmed => false,
+        Lease::Armed => 2 * alive > record.guardians.len(),
+        Lease::Fenced => alive > 0,
+    };
+    if !provable || truth.hosts[node].machine.newer {
+        return Ok(());
+    }
+    require!(record.state == Lease::Fenced, "{} is over, and is not Fenced", record.boot);
+    let boot = Some(&record.boot);
+    let same = object.uid == record.uid && object.kubelet_boot.as_ref() == boot && object.agent_boot.as_ref() == boot;
+    if same && !matches!(object.taint, Taint::Foreign | Taint::Lifted(_)) {
+        require!(truth.api.tainted(node), "n{node} is Fenced, and is not tainted");
+        require!(truth.api.entries[node].pods.is_empty(), "n{node} is tainted, and keeps its pods");
+    }
+    Ok(())
+}
+
+/// Whether the guardian runs, as the Node and at the address that its ward's Lease gives.
+fn serves(truth: &State, guardian: &Guardian) -> bool {
+    let node = index(&guardian.name);
+    let host = &truth.hosts[node];
+    host.runs_belay()
+        && guardian.addresses.contains(&host.address)
+        && truth.api.node(node).is_some_and(|node| node.uid == guardian.uid)
+}

@@ -1,0 +1,87 @@
+//! Whether a node had a source of permits. This goes by what the world offered it, not by what it
+//! obtained, so a core that fails to ask is not excused.
+
+use crate::protocol::guardians::{Guardian, Guardians};
+use crate::protocol::time::Timing;
+use crate::world::{LinkHarm, MS, Nanos, SEC, State, Trouble, index};
+
+/// Covers the latency of a healthy network and API.
+const SLACK: Nanos = 30 * MS;
+/// A write that was sent into an outage may take its whole deadline, and the pause after it as long.
+const API_RECOVERY: Nanos = 10 * SEC;
+
+/// Why the node should not reset now, in words, or `None` if it had cause to.
+pub fn of_permits(truth: &State, node: usize) -> Option<String> {
+    // After a change of profile, either may be in force.
+    let sources: Option<Vec<_>> = truth.hosts[node].boot.profiles.iter().map(|it| under(truth, node, *it)).collect();
+    sources?.pop()
+}
+
+fn under(truth: &State, node: usize, timing: Timing) -> Option<String> {
+    let (now, boot) = (truth.now, &truth.hosts[node].boot);
+    let [permit, watchdog, beat] =
+        [timing.permit_ms, timing.watchdog_ms, timing.heartbeat_ms].map(|ms| Nanos::from(ms) * MS);
+    let slack = SLACK + permit / 100;
+
+    // No source helps a keeper that is away for as long as the watchdog waits, or cannot use it.
+    let lately = now.saturating_sub(permit + 3 * boot.dog.timeout.max(watchdog)).max(boot.clock.started);
+    let spans =
+        boot.keeper_works.between(lately, now).skip_while(|(works, _)| lately == boot.clock.started && !**works);
+    let away: Nanos = spans.filter(|(works, _)| !**works).map(|(_, span)| span).sum();
+    if away + beat + SLACK + watchdog / 100 >= watchdog
+        || boot.stale_start.is_some_and(|at| at >= lately)
+        || truth.troubles.any_between(lately, now, |it| matches!(it, Trouble::DeviceFails(one) if *one == node))
+    {
+        return None;
+    }
+    if !boot.obligation.current().armed && boot.granted.is_none() {
+        return Some("it is unarmed".into());
+    }
+
+    // A source that was there until `end` leaves a permit that began at most `lag` earlier, and the
+    // last feed under that permit comes at most one heartbeat early.
+    let last_offer = |lag: Nanos, warm_up: Nanos, offered: &dyn Fn(Nanos, Nanos) -> bool| {
+        // An offer that was taken under another profile says nothing about this one.
+        let same_profile = |from| boot.profiles.len() == 1 || boot.obligation.throughout(from, now, |it| it.armed);
+        let covered = permit.checked_sub(lag + beat + away + slack)?;
+        let ends = (0..=covered).step_by(beat as usize / 2).filter_map(|ago| now.checked_sub(ago));
+        ends.filter_map(|end| Some((end.checked_sub(warm_up + slack)?, end)))
+            .filter(|&(from, _)| same_profile(from))
+            .find(|&(from, to)| boot.keeper_works.throughout(from, to, |works| *works) && offered(from, to))
+            .map(|(_, end)| (now - end) / MS)
+    };
+    let guardians = |from, to| {
+        let enough = |set: &Guardians| {
+            let there = set.iter().filter(|guardian| reachable(truth, node, guardian, from, to)).count();
+            there > 0 && 2 * there >= set.len()
+        };
+        boot.obligation.throughout(from, to, |it| !it.sets.is_empty() && it.sets.iter().all(enough))
+    };
+    let api = |from, to| {
+        let harms = |trouble: &Trouble| match trouble {
+            Trouble::Api(nodes, _) => nodes.has(node),
+            Trouble::SlowOrders(one) => *one == node,
+            _ => false,
+        };
+        boot.agent_works.throughout(from, to, |works| *works) && !truth.troubles.any_between(from, to, harms)
+    };
+    // Writes come often only once three heartbeats have gone unanswered, and then six to a permit.
+    let api_lag = (beat * 9 / 2).max(permit / 6 + beat);
+    let by_guardians = last_offer(beat, beat, &guardians).map(|ago| format!("its guardians were there {ago} ms ago"));
+    by_guardians.or_else(|| {
+        last_offer(api_lag, API_RECOVERY + 2 * beat, &api).map(|ago| format!("the API was there {ago} ms ago"))
+    })
+}
+
+/// Whether a guardian was up, under the UID and at the address that the ward has, on a clean link.
+fn reachable(truth: &State, ward: usize, guardian: &Guardian, from: Nanos, to: Nanos) -> bool {
+    let peer = index(&guardian.name);
+    let harms = |trouble: &Trouble| match trouble {
+        Trouble::Link(_, _, LinkHarm::Replay(_)) => false,
+        Trouble::Link(a, b, _) => (a.has(ward) && b.has(peer)) || (a.has(peer) && b.has(ward)),
+        _ => false,
+    };
+    truth.hosts[peer].serving.throughout(from, to, |serving| {
+        serving.as_ref().is_some_and(|(uid, address)| *uid == guardian.uid && guardian.addresses.contains(address))
+    }) && !truth.troubles.any_between(from, to, harms)
+}

@@ -1,0 +1,290 @@
+//! The faults of one seed. Most fall on one node within one permit, since it takes several faults at
+//! once to put a rule to the test.
+
+use fastrand::Rng;
+
+use crate::protocol::node::Mode;
+use crate::protocol::time::Timing;
+use crate::seed::{BRISK, COARSE, draw_machine, weighted};
+use crate::world::{
+    AgentTrap, ApiHarm, Blow, Call, FOREVER, Fault, KeeperTrap, LinkHarm, Moment, Nanos, Nodes, SEC, Setup, Trouble,
+    Use, nanos,
+};
+
+pub struct Plan {
+    /// Each fault, and how long after the start it comes.
+    pub faults: Vec<(Nanos, Fault)>,
+    /// When the last trouble is over.
+    pub length: Nanos,
+}
+
+struct Planner<'a> {
+    rng: &'a mut Rng,
+    plan: Plan,
+    nodes: usize,
+    timing: Timing,
+    permit: Nanos,
+    /// The start and the victim of the fault that is being drawn.
+    at: Nanos,
+    node: usize,
+}
+
+type Draw = fn(&mut Planner);
+
+impl Plan {
+    pub fn draw(rng: &mut Rng, setup: &Setup) -> Self {
+        let (nodes, timing) = (setup.machines.len(), setup.settings.terms.timing);
+        let (favourite, permit) = (rng.usize(..nodes), nanos(timing.permit()));
+        let plan = Plan { faults: Vec::new(), length: 0 };
+        let mut planner = Planner { rng, plan, nodes, timing, permit, at: 0, node: 0 };
+        let window = weighted(planner.rng, &[(2, permit / 4), (4, permit), (2, 2 * permit)]);
+        for _ in 0..planner.rng.usize(1..=6 + nodes / 4) {
+            planner.at = planner.rng.u64(..window);
+            planner.node = if planner.rng.u8(..5) < 3 { favourite } else { planner.rng.usize(..nodes) };
+            let kinds: [(u32, Draw); 7] = [
+                (16, |it| it.outage()),
+                (20, |it| it.network()),
+                (16, |it| it.api()),
+                (16, |it| it.keeper()),
+                (12, |it| it.agent()),
+                (14, |it| it.operator()),
+                (6, |it| it.membership()),
+            ];
+            weighted(planner.rng, &kinds)(&mut planner);
+        }
+        planner.plan
+    }
+}
+
+impl Planner<'_> {
+    fn add(&mut self, fault: Fault) {
+        self.plan.length = self.plan.length.max(self.at + 1);
+        self.plan.faults.push((self.at, fault));
+    }
+
+    /// A blip, about a permit, long enough for a proof, or, rarely, long enough for a plea.
+    fn span(&mut self) -> Nanos {
+        let permit = self.permit;
+        let spans = [(30, 0..permit / 4), (30, permit / 4..permit * 5 / 4), (39, permit * 3 / 2..permit * 5 / 2)];
+        let span = if self.rng.u8(..80) == 0 { 70 * SEC..100 * SEC } else { weighted(self.rng, &spans) };
+        let span = self.rng.u64(span);
+        self.lasting(span)
+    }
+
+    fn lasting(&mut self, span: Nanos) -> Nanos {
+        self.plan.length = self.plan.length.max(self.at + span);
+        span
+    }
+
+    fn spell(&mut self, trouble: Trouble) {
+        let span = self.span();
+        self.add(Fault::Spell(trouble, span));
+    }
+
+    fn pick<T: Clone>(&mut self, choices: &[T]) -> T {
+        choices[self.rng.usize(..choices.len())].clone()
+    }
+
+    /// The victim, and each other node by chance.
+    fn side(&mut self) -> Vec<usize> {
+        (0..self.nodes).filter(|node| *node == self.node || self.rng.u8(..3) == 0).collect()
+    }
+
+    fn blow(&mut self) -> Blow {
+        let span = if self.rng.bool() { self.rng.u64(..nanos(self.timing.watchdog())) } else { self.span() };
+        if self.rng.bool() { Blow::Kill(span) } else { Blow::Stall(self.lasting(span)) }
+    }
+
+    fn outage(&mut self) {
+        let (node, span) = (self.node, self.span());
+        match self.rng.u8(..11) {
+            0..2 => self.add(Fault::Crash(node, span)),
+            2 => self.add(Fault::Crash(node, FOREVER)),
+            3 => self.add(Fault::Hang(node, span)),
+            4 => self.worst_keeper(),
+            kind => {
+                let side = if kind < 8 { vec![node] } else { self.side() };
+                let cut_off = if self.rng.bool() { Nodes::One(node) } else { Nodes::Among(side.clone()) };
+                let harm = self.pick(&[ApiHarm::Hangs, ApiHarm::Refused]);
+                self.add(Fault::Partition(side, span));
+                self.add(Fault::Spell(Trouble::Api(cut_off, harm), span));
+            }
+        }
+    }
+
+    /// Cut off, with a keeper that makes the most of each feed.
+    fn worst_keeper(&mut self) {
+        let (node, span) = (self.node, self.lasting(self.permit * 5 / 2));
+        self.add(Fault::Partition(vec![node], span));
+        self.add(Fault::Spell(Trouble::Api(Nodes::One(node), ApiHarm::Hangs), span));
+        self.add(Fault::Cling(node, span));
+        self.at += self.rng.u64(self.permit / 2..self.permit);
+        self.add(Fault::TrapKeeper(node, KeeperTrap(Moment::Before, Use::Feed, Blow::StallToTheBrink)));
+    }
+
+    fn network(&mut self) {
+        let (one, other, side) = (Nodes::One(self.node), Nodes::One(self.rng.usize(..self.nodes)), self.side());
+        let (from, to) = self.pick(&[
+            (one.clone(), Nodes::All),
+            (Nodes::All, one.clone()),
+            (one.clone(), other.clone()),
+            (other, one),
+            (Nodes::Among(side.clone()), Nodes::Except(side)),
+            (Nodes::All, Nodes::All),
+        ]);
+        let harms = [
+            (6, LinkHarm::Cut),
+            (3, LinkHarm::Loss(self.rng.u8(10..95))),
+            (1, LinkHarm::Delay(self.rng.u64(..self.permit))),
+            (2, LinkHarm::Jitter(self.rng.u64(..self.permit))),
+            (1, LinkHarm::Backlog(self.rng.u64(1..4))),
+            (2, LinkHarm::Replay(3 * self.permit)),
+        ];
+        let harm = weighted(self.rng, &harms);
+        self.spell(Trouble::Link(from, to, harm));
+    }
+
+    fn api(&mut self) {
+        use ApiHarm::*;
+        let (node, harm) = (self.node, self.pick(&[Refused, Hangs, ReadOnly, Flaky, Flaky, Flaky, BadCredential]));
+        match self.rng.u8(..40) {
+            0..18 => self.spell(Trouble::Api(Nodes::One(node), harm)),
+            18..30 => self.spell(Trouble::Api(Nodes::All, harm)),
+            // It comes back to some nodes before the others.
+            30..34 => {
+                let side = self.side();
+                self.spell(Trouble::Api(Nodes::Except(side.clone()), harm));
+                self.spell(Trouble::Api(Nodes::Among(side), harm));
+            }
+            34..37 => self.spell(Trouble::StaleWatch(node)),
+            37 => self.spell(Trouble::KubeletDown(node)),
+            _ => {
+                let lost = Trouble::Api(Nodes::One(node), Refused);
+                let trouble = self.pick(&[lost.clone(), lost, Trouble::KubeletDown(node), Trouble::RuntimeDown(node)]);
+                let span = self.rng.u64(60 * SEC..100 * SEC);
+                self.lasting(span);
+                self.add(Fault::Spell(trouble, span));
+            }
+        }
+    }
+
+    fn keeper(&mut self) {
+        use Use::*;
+        let node = self.node;
+        match self.rng.u8(..20) {
+            0..5 => {
+                let blow = self.blow();
+                self.add(Fault::Keeper(node, blow));
+            }
+            5..12 => {
+                let kind = self.pick(&[Open, SetTimeout, Feed, Feed, Stop, Save, Save, SaveBasis, Send]);
+                let blow = if self.rng.u8(..3) == 0 { Blow::StallToTheBrink } else { self.blow() };
+                let moment = self.pick(&[Moment::Before, Moment::After]);
+                self.add(Fault::TrapKeeper(node, KeeperTrap(moment, kind, blow)));
+                // These actions are rare unless something brings them about.
+                if matches!(kind, Open | SetTimeout | Stop | Save) {
+                    let restart = Fault::Keeper(node, Blow::Kill(0));
+                    let cause = self.pick(&[restart, Fault::Terminate(node, 0), Fault::DeleteLease(node)]);
+                    self.add(cause);
+                }
+                self.lasting(self.permit / 2);
+            }
+            12..14 => {
+                let span = self.span();
+                self.add(Fault::Cling(node, span));
+            }
+            14..16 => self.spell(Trouble::SavesFail(node)),
+            16 if self.rng.bool() => self.spell(Trouble::BasisSavesFail(node)),
+            16 if self.rng.bool() => self.spell(Trouble::DeviceFails(node)),
+            _ => self.spell(Trouble::SlowOrders(node)),
+        }
+    }
+
+    fn agent(&mut self) {
+        use Call::*;
+        let (node, blow, gap) = (self.node, self.blow(), self.rng.u64(..self.permit / 2));
+        match self.rng.u8(..12) {
+            0..3 => self.add(Fault::Agent(node, blow)),
+            3..5 => self.add(Fault::Terminate(node, gap)),
+            5 => self.add(Fault::TerminateAgent(node, gap)),
+            6 => self.add(Fault::TerminateKeeper(node, gap)),
+            kind => {
+                let call = match kind {
+                    7..9 => self.pick(&[WriteOwnLease, WriteOwnLease, ReadLease, EditOwnNode, WriteLedger]),
+                    // A prover's steps, with something to prove.
+                    _ => {
+                        let back_in = self.rng.u64(self.permit..self.permit * 5 / 2);
+                        self.add(Fault::Crash(node, back_in));
+                        self.lasting(2 * self.permit);
+                        self.pick(&[WriteFenced, ReadNode, Taint, ListPods, DeletePod, WriteOutcome])
+                    }
+                };
+                let (moment, skip) = (self.pick(&[Moment::Before, Moment::After]), self.pick(&[0, 0, 1]));
+                let times = self.rng.usize(1..=4);
+                self.add(Fault::TrapAgents(AgentTrap { moment, call, skip, times, blow }));
+                self.lasting(self.permit);
+            }
+        }
+    }
+
+    fn operator(&mut self) {
+        let node = self.node;
+        let fault = match self.rng.u8(..16) {
+            0..3 => {
+                self.add(Fault::Annotate(node, None, Some("false")));
+                self.at += self.span();
+                Fault::Annotate(node, None, None)
+            }
+            3 => Fault::Annotate(node, self.pick(&[Some("taint"), Some("flush")]), None),
+            4..6 => {
+                let mode = weighted(self.rng, &[(3, Mode::Taint), (1, Mode::Observe)]);
+                let timing = self.pick(&[self.timing, BRISK, COARSE]);
+                Fault::Configure(self.pick(&[Nodes::All, Nodes::One(node)]), mode, timing)
+            }
+            6..10 => {
+                self.lasting(self.permit);
+                Fault::RequestFence(node)
+            }
+            10 => Fault::ForeignTaint(node, self.span()),
+            11 => {
+                self.at += self.span();
+                Fault::LiftTaint(node)
+            }
+            12 => Fault::ReplacePods(node),
+            13 => Fault::JumpWallClock(node, self.rng.i64(-86_400..86_400)),
+            14 => Fault::FreeDevice(node),
+            _ => self.pick(&[Fault::DeleteLease(node), Fault::DamageLease(node)]),
+        };
+        self.add(fault);
+    }
+
+    fn membership(&mut self) {
+        let node = self.node;
+        match self.rng.u8(..10) {
+            0..4 => {
+                for _ in 0..self.pick(&[1, 1, 2, 3]) {
+                    let machine = draw_machine(self.rng, 0, self.timing);
+                    self.add(Fault::Join(machine));
+                }
+                self.lasting(self.permit);
+            }
+            4..6 => {
+                let back_in = self.span();
+                self.add(Fault::DeleteNode(node, back_in));
+                if self.rng.bool() {
+                    self.add(Fault::DeleteLease(node));
+                }
+            }
+            6..8 => self.add(Fault::ChangeAddress(node)),
+            8 => {
+                self.add(Fault::Install(node, false));
+                let span = self.span();
+                self.add(Fault::Crash(node, span));
+            }
+            _ => {
+                self.add(Fault::Crash(node, FOREVER));
+                self.add(Fault::DeleteNode(node, FOREVER));
+            }
+        }
+    }
+}

@@ -1,0 +1,251 @@
+//! The agent's process, and how its calls travel to the keeper and the API server.
+
+mod world;
+
+use std::cell::{Cell, RefCell, RefMut};
+use std::future::{pending, poll_fn};
+use std::rc::Rc;
+use std::task::Poll;
+
+use super::keeper::{Input, Reply};
+use super::meter::Verb;
+use super::time::Clock;
+use super::{ApiHarm, Blow, Event, FOREVER, MS, Moment, Nanos, SEC, Seen, State, Trouble};
+use crate::protocol::agent::{Api, Setback, Sight};
+use crate::protocol::order::{Order, Report};
+
+const ORDER_DEADLINE: Nanos = 700 * MS;
+/// The API server gives up on a request after this.
+const LATEST_WRITE: Nanos = 60 * SEC;
+
+pub struct AgentRun {
+    pub id: u64,
+    pub stalled_until: Nanos,
+    pub sigterm: bool,
+    sight: Sight,
+}
+
+/// The kinds of call to the API server.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Call {
+    ReadOwnLease,
+    WriteOwnLease,
+    ReadLease,
+    WriteFenced,
+    WriteOutcome,
+    ReadNode,
+    Taint,
+    EditOwnNode,
+    ListPods,
+    DeletePod,
+    ReadLedger,
+    WriteLedger,
+    OtherRead,
+    OtherList,
+}
+
+/// Strikes whichever agents make a call of one kind.
+#[derive(Clone, Copy, Debug)]
+pub struct AgentTrap {
+    pub moment: Moment,
+    pub call: Call,
+    /// How many such calls pass first.
+    pub skip: usize,
+    /// How many it then strikes.
+    pub times: usize,
+    pub blow: Blow,
+}
+
+/// One run of one agent's way to the world.
+pub struct Port {
+    pub state: Rc<RefCell<State>>,
+    pub node: usize,
+    pub id: u64,
+    pub clock: Clock,
+}
+
+impl Call {
+    fn verb(self) -> Verb {
+        use Call::*;
+        match self {
+            ReadOwnLease | ReadLease | ReadNode | ReadLedger | OtherRead => Verb::Get,
+            ListPods | OtherList => Verb::List,
+            WriteOwnLease | WriteFenced | WriteOutcome | Taint | EditOwnNode | DeletePod | WriteLedger => Verb::Write,
+        }
+    }
+}
+
+impl State {
+    pub(super) fn start_agent(&mut self, node: usize) {
+        if self.hosts[node].runs_belay() && self.hosts[node].boot.agent.is_none() {
+            trace!(self, node, "agent starts");
+            let id = self.fresh_id();
+            self.hosts[node].boot.agent =
+                Some(AgentRun { id, stalled_until: 0, sigterm: false, sight: Sight::Unknown });
+            self.stall_agent(node, self.hosts[node].boot.frozen_until.saturating_sub(self.now));
+        }
+    }
+
+    pub(super) fn strike_agent(&mut self, node: usize, blow: Blow) {
+        if self.hosts[node].boot.agent.is_none() {
+            return;
+        }
+        trace!(self, node, "agent: {blow}");
+        match blow {
+            Blow::Kill(back_in) => {
+                self.hosts[node].boot.agent = None;
+                self.note_health(node);
+                self.in_this_boot(node, back_in, move |state| state.start_agent(node));
+            }
+            Blow::Stall(span) => self.stall_agent(node, span),
+            Blow::StallToTheBrink => unreachable!("only a keeper has a brink"),
+        }
+    }
+
+    fn stall_agent(&mut self, node: usize, span: Nanos) {
+        let until = self.now + span;
+        self.hosts[node].boot.agent.iter_mut().for_each(|run| run.stalled_until = run.stalled_until.max(until));
+        self.note_health(node);
+        self.in_this_boot(node, span, move |state| state.note_health(node));
+    }
+
+    /// How long a call takes to reach the store and to come back, or `None` if it is refused.
+    fn travel(&mut self, node: usize, write: bool) -> Option<(Nanos, Nanos)> {
+        let (mut there, mut back) = (self.rng.u64(MS / 2..5 * MS), self.rng.u64(MS / 2..5 * MS));
+        let harms: Vec<_> = self.troubles.api(node).collect();
+        for (harm, until) in harms {
+            match (harm, self.rng.u8(..6)) {
+                (ApiHarm::Refused | ApiHarm::BadCredential, _) => return None,
+                (ApiHarm::ReadOnly, _) if !write => {}
+                (ApiHarm::ReadOnly, 0..3) if until - self.now < LATEST_WRITE => there += until - self.now,
+                (ApiHarm::Hangs | ApiHarm::ReadOnly, _) | (ApiHarm::Flaky, 0) => there = FOREVER,
+                (ApiHarm::Flaky, 1) => back = FOREVER,
+                (ApiHarm::Flaky, 2) if write => there += self.up_to(LATEST_WRITE),
+                (ApiHarm::Flaky, 2 | 3) => back += self.up_to(5 * SEC),
+                (ApiHarm::Flaky, _) => {}
+            }
+        }
+        Some((if there > LATEST_WRITE { FOREVER } else { there }, back))
+    }
+}
+
+impl Port {
+    /// The world. An agent that has been killed in the middle of a poll gets no further.
+    async fn alive(&self) -> RefMut<'_, State> {
+        if !self.is_alive() {
+            pending::<()>().await;
+        }
+        self.state.borrow_mut()
+    }
+
+    fn is_alive(&self) -> bool {
+        self.state.borrow().hosts[self.node].boot.agent.as_ref().is_some_and(|run| run.id == self.id)
+    }
+
+    /// Waits until a true time, or until `reply` has come.
+    async fn wait(&self, until: Nanos, reply: Option<&Reply>) {
+        let mut scheduled = false;
+        poll_fn(|context| {
+            let mut state = self.state.borrow_mut();
+            if state.now >= until || reply.is_some_and(|reply| reply.report.borrow().is_some()) {
+                return Poll::Ready(());
+            }
+            if !std::mem::replace(&mut scheduled, true) {
+                state.queue.push(until, Event::Wake(self.node, context.waker().clone()));
+                reply.inspect(|reply| drop(reply.waker.replace(Some(context.waker().clone()))));
+            }
+            Poll::Pending
+        })
+        .await;
+    }
+
+    /// An order travels on a connection, so it dies with the keeper that it was sent to.
+    async fn order(&self, order: Order) -> Option<Report> {
+        let (node, reply) = (self.node, Rc::new(Reply::default()));
+        let deadline = {
+            let mut state = self.alive().await;
+            let keeper = state.hosts[node].boot.keeper.as_ref()?.id;
+            let slow = state.troubles.any(|trouble| matches!(trouble, Trouble::SlowOrders(one) if *one == node));
+            let input = Input::Order(order, reply.clone());
+            if slow || state.setup.order_latency {
+                let delay = state.up_to(if slow { 10 * ORDER_DEADLINE } else { MS });
+                state.after(delay, move |state| {
+                    if state.hosts[node].boot.keeper.as_ref().is_some_and(|run| run.id == keeper) {
+                        state.give_keeper(node, input);
+                    }
+                });
+            } else {
+                state.give_keeper(node, input);
+            }
+            state.now + ORDER_DEADLINE
+        };
+        self.wait(deadline, Some(&reply)).await;
+        reply.report.take()
+    }
+
+    /// A request is served when it reaches the store, whatever has become of its caller by then.
+    async fn call<T: 'static>(
+        &self,
+        call: Call,
+        deadline: Nanos,
+        serve: impl FnOnce(&mut State) -> Api<T> + 'static,
+    ) -> Api<T> {
+        self.pass_traps(Moment::Before, call).await;
+        let (node, write, answer) = (self.node, call.verb() == Verb::Write, Rc::new(Cell::new(None)));
+        let (sent, travel) = {
+            let mut state = self.alive().await;
+            let (now, travel) = (state.now, state.travel(node, write));
+            state.meter.request(now, call.verb());
+            if let Some((there, back)) = travel {
+                let (answer, late) = (answer.clone(), (deadline..FOREVER).contains(&there));
+                state.late_writes += usize::from(late);
+                state.after(there, move |state| {
+                    state.late_writes -= usize::from(late);
+                    if late || !state.troubles.api_blocked(node, write) {
+                        let result = serve(state);
+                        match result {
+                            Ok(_) if write && late => state.tally.note(Seen::WriteLandedLate),
+                            Ok(_) if write && there + back > deadline => state.tally.note(Seen::WriteUnanswered),
+                            Err(Setback::Conflict) => state.tally.note(Seen::Conflict),
+                            _ => {}
+                        }
+                        answer.set(Some(result));
+                    }
+                });
+            }
+            (now, travel)
+        };
+        let Some((there, back)) = travel else {
+            self.wait(sent + MS, None).await;
+            return Err(Setback::Unknown("refused".into()));
+        };
+        if there + back <= deadline {
+            self.wait(sent + there + back, None).await;
+            if let Some(result) = answer.take().filter(|_| !self.state.borrow().troubles.api_blocked(node, false)) {
+                self.pass_traps(Moment::After, call).await;
+                return result;
+            }
+        }
+        self.wait(sent + deadline, None).await;
+        Err(Setback::Unknown("timed out".into()))
+    }
+
+    async fn pass_traps(&self, moment: Moment, call: Call) {
+        let resume = {
+            let mut state = self.alive().await;
+            let set = |trap: &&mut AgentTrap| (trap.moment, trap.call) == (moment, call) && trap.times > 0;
+            let Some(trap) = state.agent_traps.iter_mut().find(set) else { return };
+            if trap.skip > 0 {
+                trap.skip -= 1;
+                return;
+            }
+            trap.times -= 1;
+            let blow = trap.blow;
+            trace!(state, self.node, "agent is caught {moment:?} {call:?}");
+            state.tally.note(Seen::AgentCaughtMidCall);
+            state.strike_agent(self.node, blow);
+            state.hosts[self.node].boot.agent.as_ref().map_or(FOREVER, |run| run.stalled_until)
+        };
+        self.wait(resume, None).await;
+    }
+}

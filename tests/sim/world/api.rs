@@ -1,0 +1,211 @@
+//! The API server's store. A write names a UID and a `resourceVersion`, and fails if either differs.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::{Nanos, Seen, State};
+use crate::check::Fact;
+use crate::protocol::agent::{Api, Setback};
+use crate::protocol::budget::{Ledger, Slot};
+use crate::protocol::choice::ring_position;
+use crate::protocol::ids::{BootId, NodeName, NodeUid, Version, listed};
+use crate::protocol::node::{Edit, Node, Taint};
+use crate::protocol::record::{self, Lease, Outcome, Record};
+
+#[derive(Default)]
+pub struct Store {
+    /// The objects about each machine.
+    pub entries: Vec<Entry>,
+    pub ledger: Ledger,
+    /// The ordinals of the pods that wait for a node.
+    pub pending_pods: Vec<usize>,
+    ring: BTreeSet<(usize, usize)>,
+    wards: BTreeMap<NodeUid, BTreeSet<usize>>,
+}
+
+#[derive(Default)]
+pub struct Entry {
+    pub node: Option<Arc<Node>>,
+    pub node_changed: Nanos,
+    pub lease: Option<Lease>,
+    pub kubelet_renewed: Option<Nanos>,
+    /// When the kubelet last ended a pause of about a minute or more in its renewals.
+    pub long_pause_ended: Option<Nanos>,
+    /// When it last reported that the runtime was down.
+    pub runtime_reported_down: Option<Nanos>,
+    pub pods: Vec<Pod>,
+    pub idle_volumes: Vec<usize>,
+}
+
+/// A pod of a StatefulSet.
+#[derive(Clone, Debug)]
+pub struct Pod {
+    pub ordinal: usize,
+    pub uid: u64,
+    /// The boot that last started its containers.
+    pub started_by: Option<BootId>,
+}
+
+pub fn index(name: &NodeName) -> usize {
+    name.as_str()[1..].parse().expect("nodes are named n0, n1 and so on")
+}
+
+/// Whether an armed node takes other guardians.
+pub fn changes_guard(old: &Record, new: &Record) -> bool {
+    old.state == record::State::Armed && new.state == record::State::Armed && old.guardians != new.guardians
+}
+
+impl Store {
+    pub(super) fn add_machine(&mut self, name: &NodeName) {
+        let node = self.entries.len();
+        self.ring.insert((ring_position(name).into(), node));
+        self.entries.push(Entry::default());
+        self.pending_pods.push(node);
+    }
+
+    /// The nodes that have a Lease.
+    pub(super) fn leases(&self) -> impl Iterator<Item = usize> {
+        (0..self.entries.len()).filter(|node| self.entries[*node].lease.is_some())
+    }
+
+    pub fn record(&self, node: usize) -> Option<&Record> {
+        self.entries[node].lease.as_ref()?.record.as_deref()
+    }
+
+    pub fn node(&self, node: usize) -> Option<&Node> {
+        self.entries[node].node.as_deref()
+    }
+
+    pub fn tainted(&self, node: usize) -> bool {
+        self.node(node).is_some_and(|node| matches!(node.taint, Taint::Ours(_)))
+    }
+}
+
+impl State {
+    pub(super) fn next_version(&mut self, old: Option<&Version>) -> Version {
+        let revision: Arc<str> = self.fresh_id().to_string().into();
+        Version { uid: old.map_or(&revision, |old| &old.uid).clone(), revision }
+    }
+
+    pub(super) fn change_node(&mut self, node: usize, change: impl FnOnce(&mut Node)) {
+        let Some(old) = self.api.entries[node].node.clone() else { return };
+        let mut new = Node::clone(&old);
+        change(&mut new);
+        if new != *old {
+            new.version = self.next_version(Some(&old.version));
+            self.put_node(node, Some(new));
+        }
+    }
+
+    pub(super) fn put_node(&mut self, node: usize, new: Option<Node>) {
+        let entry = &mut self.api.entries[node];
+        (entry.node, entry.node_changed) = (new.map(Arc::new), self.now);
+        self.witness(Fact::NodeChanged(node));
+    }
+
+    pub(super) fn edit_node(&mut self, by: usize, node: usize, version: &Version, edit: Edit) -> Api<()> {
+        let old = self.api.node(node).filter(|node| node.version == *version).ok_or(Setback::Conflict)?;
+        trace!(self, by, "edits Node n{node}: {edit:?}");
+        match (&edit, &old.taint) {
+            (Edit::Taint(_), _) => self.tally.note(Seen::Taint),
+            (Edit::Untaint, Taint::Ours(_)) => self.tally.note(Seen::Rejoin),
+            _ => {}
+        }
+        self.witness(Fact::NodeEdit { by, node, edit: &edit });
+        self.change_node(node, |node| match edit {
+            Edit::Enrol(boot) => node.agent_boot = Some(boot),
+            Edit::Taint(boot) => node.taint = Taint::Ours(boot),
+            Edit::Untaint => node.taint = Taint::Absent,
+            Edit::DropRequest => node.fence_request = None,
+        });
+        Ok(())
+    }
+
+    pub(super) fn read_lease(&self, by: usize, node: usize) -> Option<Lease> {
+        let lease = self.api.entries[node].lease.clone()?;
+        let readable = by == node || !self.hosts[node].machine.newer;
+        Some(Lease { record: lease.record.filter(|_| readable), ..lease })
+    }
+
+    pub(super) fn write_lease(&mut self, by: usize, version: Option<Version>, new: Record) -> Api<Lease> {
+        let node = index(&new.node);
+        if self.api.entries[node].lease.as_ref().map(|lease| &lease.version) != version.as_ref() {
+            return Err(Setback::Conflict);
+        }
+        trace!(
+            self,
+            by,
+            "writes Lease of {}: {:?} {}, guardians {}",
+            new.boot,
+            new.state,
+            new.why.as_ref().map_or("", |why| &why.reason),
+            listed(new.guardians.iter().map(|guardian| &guardian.name))
+        );
+        self.witness(Fact::LeaseWrite { by, node, new: &new });
+        use record::State::*;
+        match (self.api.record(node), new.state) {
+            // The API server does not commit a write that changes nothing.
+            (Some(old), _) if *old == new => return self.api.entries[node].lease.clone().ok_or(Setback::Conflict),
+            (Some(old), _) if changes_guard(old, &new) => self.tally.note(Seen::GuardianChange),
+            (Some(old), Armed) if old.state == Unarmed => self.tally.note(Seen::Arming),
+            (Some(old), Unarmed) if old.state == Armed && old.boot == new.boot => self.tally.note(Seen::Disarming),
+            (Some(old), Fenced) if old.state == Armed => self.tally.note(Seen::Fence),
+            (_, Fenced) if new.fence.as_ref().is_some_and(|fence| fence.outcome == Some(Outcome::Superseded)) => {
+                self.tally.note(Seen::Superseded)
+            }
+            _ => {}
+        }
+        if self.api.record(node).is_none_or(|old| old.guardians != new.guardians) {
+            for guardian in new.guardians.iter() {
+                self.api.wards.entry(guardian.uid.clone()).or_default().insert(node);
+            }
+        }
+        let lease = Lease { version: self.next_version(version.as_ref()), record: Some(Arc::new(new)) };
+        Ok(self.api.entries[node].lease.insert(lease).clone())
+    }
+
+    pub(super) fn first_leases(&self, by: usize, limit: usize) -> Vec<Arc<Record>> {
+        self.api.leases().take(limit).filter_map(|node| self.read_lease(by, node)?.record).collect()
+    }
+
+    pub(super) fn ring_leases(&self, by: usize, places: Range<usize>) -> Vec<Arc<Record>> {
+        let stretch = self.api.ring.range((places.start, 0)..(places.end, 0));
+        stretch.filter_map(|(_, node)| self.read_lease(by, *node)?.record).collect()
+    }
+
+    pub(super) fn ward_leases(&self, by: usize, guardian: &NodeUid) -> Vec<Arc<Record>> {
+        let once = self.api.wards.get(guardian).into_iter().flatten();
+        once.filter_map(|node| self.read_lease(by, *node)?.record)
+            .filter(|it| it.guardians.includes(guardian))
+            .collect()
+    }
+
+    pub(super) fn force_delete(&mut self, by: usize, node: usize, uid: u64) {
+        let Some(pod) = self.api.entries[node].pods.iter().find(|pod| pod.uid == uid).cloned() else { return };
+        trace!(self, by, "force-deletes {pod:?} of n{node}");
+        self.witness(Fact::ForceDelete { node, pod: &pod });
+        self.tally.note(Seen::PodForceDeleted);
+        self.remove_pods(node, |pod| pod.uid == uid);
+    }
+
+    /// The StatefulSet makes a new pod of the same name for each one that is gone.
+    pub(super) fn remove_pods(&mut self, node: usize, which: impl Fn(&Pod) -> bool) {
+        let entry = &mut self.api.entries[node];
+        for pod in entry.pods.extract_if(.., |pod| which(pod)) {
+            entry.idle_volumes.push(pod.ordinal);
+            self.api.pending_pods.push(pod.ordinal);
+        }
+    }
+
+    pub(super) fn write_ledger(&mut self, by: usize, version: Option<Version>, slots: Vec<Slot>) -> Api<()> {
+        if self.api.ledger.version != version {
+            return Err(Setback::Conflict);
+        }
+        trace!(self, by, "writes the budget's slots: {}", listed(slots.iter().map(|slot| &slot.boot)));
+        self.witness(Fact::LedgerWrite(&slots));
+        self.tally.note(if slots.len() < self.api.ledger.slots.len() { Seen::SlotReturned } else { Seen::SlotTaken });
+        self.api.ledger = Ledger { version: Some(self.next_version(version.as_ref())), slots };
+        Ok(())
+    }
+}

@@ -1,0 +1,219 @@
+//! Machines and their boots.
+
+use std::net::SocketAddr;
+
+use super::agent::AgentRun;
+use super::keeper::{KeeperRun, KeeperTrap, Obligation};
+use super::time::{Clock, History};
+use super::watchdog::Watchdog;
+use super::{Device, FOREVER, MOST_DRIFT, MS, Nanos, SEC, Seen, State, network};
+use crate::check::Fact;
+use crate::protocol::agent::Settings;
+use crate::protocol::ids::{BootId, NodeName, NodeUid};
+use crate::protocol::keeper::Saved;
+use crate::protocol::message::Plea;
+use crate::protocol::node::Mode;
+use crate::protocol::time::Timing;
+
+/// What stays the same about a machine from boot to boot, unless a fault changes it.
+#[derive(Clone, Debug)]
+pub struct Machine {
+    pub device: Device,
+    /// Its keeper can reset it by sysrq.
+    pub sysrq: bool,
+    pub zone: Option<&'static str>,
+    pub control_plane: bool,
+    /// Belay starts when it boots.
+    pub belay: bool,
+    /// It runs a later protocol version, so no other node can read its Lease.
+    pub newer: bool,
+    /// The error of its clock. `None` draws one for each boot.
+    pub ppm: Option<i64>,
+    /// From a reset to the next boot.
+    pub boots_in: Nanos,
+    /// From a boot to the start of Belay, and of the kubelet.
+    pub belay_starts_in: Nanos,
+    pub kubelet_starts_in: Nanos,
+}
+
+impl Default for Machine {
+    fn default() -> Self {
+        Self {
+            device: Device::Plain,
+            sysrq: false,
+            zone: None,
+            control_plane: false,
+            belay: true,
+            newer: false,
+            ppm: None,
+            boots_in: FOREVER,
+            belay_starts_in: 500 * MS,
+            kubelet_starts_in: 0,
+        }
+    }
+}
+
+pub struct Host {
+    pub name: NodeName,
+    pub machine: Machine,
+    pub address: SocketAddr,
+    pub settings: Settings,
+    pub wall_clock_error: i64,
+    pub boots: u32,
+    /// The present boot, or the last.
+    pub boot: Boot,
+    /// When it reset itself.
+    pub resets: Vec<Nanos>,
+    /// As whom and where its keeper was able to answer.
+    pub serving: History<Option<(NodeUid, SocketAddr)>>,
+}
+
+pub struct Boot {
+    pub id: BootId,
+    pub running: bool,
+    /// It is over, and another will follow.
+    pub returns: bool,
+    pub clock: Clock,
+    pub dog: Watchdog,
+    pub keeper: Option<KeeperRun>,
+    pub agent: Option<AgentRun>,
+    pub keeper_traps: Vec<KeeperTrap>,
+    /// The file in `/run`, and whether the last write to its state and to its basis failed.
+    pub saved: Saved,
+    pub save_failed: [bool; 2],
+    /// When a keeper last started from a file that a failed write had left out of date.
+    pub stale_start: Option<Nanos>,
+    pub frozen_until: Nanos,
+    pub kubelet_from: Nanos,
+    /// The kubelet has registered, and does not again until it restarts.
+    pub registered: bool,
+    pub keeper_works: History<bool>,
+    pub agent_works: History<bool>,
+    pub obligation: History<Obligation>,
+    /// Each profile that has been configured, and whether any mode but observe has.
+    pub profiles: Vec<Timing>,
+    pub left_observe_mode: bool,
+    /// A promise has reached its keeper.
+    pub promised: bool,
+    /// The plea in the last heartbeat that left, and when a grant of that plea last arrived.
+    pub plea: Option<Plea>,
+    pub granted: Option<Nanos>,
+    pub operator_asked: bool,
+}
+
+impl Boot {
+    fn new(id: BootId, clock: Clock, settings: &Settings) -> Self {
+        Self {
+            id,
+            running: true,
+            returns: false,
+            clock,
+            dog: Watchdog::default(),
+            keeper: None,
+            agent: None,
+            keeper_traps: Vec::new(),
+            saved: Saved::default(),
+            save_failed: [false; 2],
+            stale_start: None,
+            frozen_until: 0,
+            kubelet_from: FOREVER,
+            registered: false,
+            keeper_works: History::default(),
+            agent_works: History::default(),
+            obligation: History::default(),
+            profiles: vec![settings.terms.timing],
+            left_observe_mode: settings.mode != Mode::Observe,
+            promised: false,
+            plea: None,
+            granted: None,
+            operator_asked: false,
+        }
+    }
+}
+
+impl Host {
+    /// Whether this boot is the one that runs now.
+    pub fn runs(&self, boot: &BootId) -> bool {
+        self.boot.running && self.boot.id == *boot
+    }
+
+    pub fn runs_belay(&self) -> bool {
+        self.boot.running && self.machine.belay
+    }
+}
+
+impl State {
+    pub(super) fn join(&mut self, machine: Machine) {
+        let (node, settings) = (self.hosts.len(), self.setup.settings.clone());
+        let boot = Boot { running: false, ..Boot::new("".into(), Clock::default(), &settings) };
+        self.hosts.push(Host {
+            name: format!("n{node}").as_str().into(),
+            machine,
+            address: network::address(node, 0),
+            settings,
+            wall_clock_error: 0,
+            boots: 0,
+            boot,
+            resets: Vec::new(),
+            serving: History::default(),
+        });
+        self.api.add_machine(&self.hosts[node].name);
+        self.power_on(node);
+        let phase = self.up_to(10 * SEC);
+        self.after(phase, move |state| state.kubernetes_round(node));
+    }
+
+    pub(super) fn power_on(&mut self, node: usize) {
+        let drawn = [-MOST_DRIFT, MOST_DRIFT, self.rng.i64(-MOST_DRIFT..=MOST_DRIFT)][self.rng.usize(..3)];
+        let (base, jitter) = (SEC + self.up_to(1_000 * SEC), self.rng.u64(..100 * MS));
+        let host = &mut self.hosts[node];
+        if host.boot.running {
+            return;
+        }
+        host.boots += 1;
+        let clock = Clock { started: self.now, base, ppm: host.machine.ppm.unwrap_or(drawn) };
+        host.boot = Boot::new(format!("n{node}.boot{}", host.boots).as_str().into(), clock, &host.settings);
+        // A first boot is a machine that was in the cluster before Belay came.
+        let (belay, kubelet) = match host.boots {
+            1 => (MS, 0),
+            _ => (host.machine.belay_starts_in, host.machine.kubelet_starts_in),
+        };
+        trace!(self, node, "boots as {}, {} ppm off", host.boot.id, clock.ppm);
+        self.in_this_boot(node, kubelet, move |state| state.start_kubelet(node));
+        self.in_this_boot(node, belay + jitter, move |state| state.start_belay(node));
+    }
+
+    pub(super) fn start_belay(&mut self, node: usize) {
+        self.start_keeper(node);
+        self.start_agent(node);
+    }
+
+    /// The node resets itself.
+    pub(super) fn reset(&mut self, node: usize, how: Seen) {
+        trace!(self, node, "RESETS: {how:?}");
+        self.witness(Fact::Resets(node));
+        self.tally.note(how);
+        if self.hosts[node].boot.granted.is_some() {
+            self.tally.note(Seen::RequestedReset);
+        }
+        self.hosts[node].resets.push(self.now);
+        self.power_off(node, self.hosts[node].machine.boots_in);
+    }
+
+    pub(super) fn power_off(&mut self, node: usize, back_in: Nanos) {
+        let boot = &mut self.hosts[node].boot;
+        (boot.running, boot.returns, boot.keeper, boot.agent) = (false, back_in < FOREVER, None, None);
+        self.note_health(node);
+        self.after(back_in, move |state| state.power_on(node));
+    }
+
+    /// Records what works on the node now. Whatever changes that calls this.
+    pub(super) fn note_health(&mut self, node: usize) {
+        let (now, host) = (self.now, &mut self.hosts[node]);
+        let keeper = host.boot.keeper.as_ref().filter(|run| run.stalled_until <= now);
+        host.serving.set(now, keeper.and_then(|run| Some((run.uid.clone()?, host.address))));
+        host.boot.keeper_works.set(now, keeper.is_some());
+        host.boot.agent_works.set(now, host.boot.agent.as_ref().is_some_and(|run| run.stalled_until <= now));
+        self.stirred.push(node);
+    }
+}

@@ -1,0 +1,189 @@
+//! A cluster on virtual time: machines, a network and an API server around the production core.
+
+/// Adds a line to the trace, if there is one.
+macro_rules! trace {
+    ($state:expr, $node:expr, $($words:tt)*) => {
+        if $state.setup.trace > 0 {
+            println!("{:10.4} n{:<2} {}", $state.now as f64 / 1e9, $node, format_args!($($words)*));
+        }
+    };
+}
+
+mod agent;
+mod api;
+mod executor;
+mod fault;
+mod host;
+mod keeper;
+mod kubelet;
+mod meter;
+mod network;
+mod tally;
+mod time;
+mod trouble;
+mod watchdog;
+
+use std::net::SocketAddr;
+use std::task::Waker;
+
+use fastrand::Rng;
+
+pub use self::agent::{AgentTrap, Call};
+pub use self::api::{Pod, Store, index};
+pub use self::executor::Sim;
+pub use self::fault::{Blow, Fault, Moment};
+pub use self::host::{Host, Machine};
+pub use self::keeper::{KeeperTrap, Use};
+pub use self::kubelet::LONG_PAUSE;
+pub use self::meter::Meter;
+pub use self::tally::{Seen, Tally};
+use self::time::Queue;
+pub use self::time::{FOREVER, MOST_DRIFT, MS, Nanos, SEC, nanos};
+pub use self::trouble::{ApiHarm, LinkHarm, Nodes, Trouble, Troubles};
+pub use self::watchdog::Device;
+use crate::check::{Checker, Fact};
+use crate::protocol::agent::Settings;
+use crate::protocol::budget::Budget;
+use crate::protocol::message::Message;
+use crate::protocol::node::Mode;
+use crate::protocol::notice::Notice;
+use crate::protocol::order::Terms;
+use crate::protocol::time::Timing;
+
+/// What a run starts from.
+#[derive(Clone, Debug)]
+pub struct Setup {
+    pub seed: u64,
+    pub machines: Vec<Machine>,
+    pub settings: Settings,
+    /// Orders take a moment to reach the keeper, so other things can come between.
+    pub order_latency: bool,
+    /// 1 prints what happens, and 2 each packet and each feed too.
+    pub trace: u8,
+}
+
+impl Setup {
+    /// Plain workers that all should arm. `TRACE` in the environment sets the trace.
+    pub fn new(nodes: usize, timing: Timing) -> Self {
+        let settings = Settings {
+            mode: Mode::Taint,
+            terms: Terms { timing, device: "/dev/watchdog".into() },
+            budget: Budget::Percent(10),
+            on_dead_kubelet: false,
+            on_dead_runtime: false,
+            repeat_limit: 3,
+        };
+        let trace = std::env::var("TRACE").ok().and_then(|level| level.parse().ok()).unwrap_or(0);
+        Self { seed: 0, machines: vec![Machine::default(); nodes], settings, order_latency: false, trace }
+    }
+}
+
+/// The ground truth: everything but the agents' own memory.
+pub struct State {
+    pub now: Nanos,
+    pub setup: Setup,
+    pub hosts: Vec<Host>,
+    pub api: Store,
+    pub troubles: Troubles,
+    pub tally: Tally,
+    pub meter: Meter,
+    pub notices: Vec<Notice>,
+    /// Writes that their callers have given up on, and that have yet to reach the store.
+    pub late_writes: usize,
+    rng: Rng,
+    queue: Queue<Event>,
+    checker: Option<Box<Checker>>,
+    agent_traps: Vec<AgentTrap>,
+    /// Hosts whose agent the executor must look at.
+    stirred: Vec<usize>,
+    last_id: u64,
+}
+
+enum Event {
+    Packet { to: SocketAddr, from: SocketAddr, message: Message },
+    KeeperTimer(usize),
+    WatchdogTimer(usize),
+    Wake(usize, Waker),
+    Other(Box<dyn FnOnce(&mut State)>),
+}
+
+impl State {
+    fn new(setup: Setup) -> Self {
+        let mut state = Self {
+            now: 0,
+            rng: Rng::with_seed(setup.seed),
+            setup,
+            hosts: Vec::new(),
+            api: Store::default(),
+            troubles: Troubles::default(),
+            tally: Tally::default(),
+            meter: Meter::default(),
+            notices: Vec::new(),
+            late_writes: 0,
+            queue: Queue::new(),
+            checker: Some(Box::default()),
+            agent_traps: Vec::new(),
+            stirred: Vec::new(),
+            last_id: 0,
+        };
+        for machine in state.setup.machines.clone() {
+            state.join(machine);
+        }
+        state
+    }
+
+    /// Carries out the next event, if one is due by `limit`.
+    fn step(&mut self, limit: Nanos) -> bool {
+        let Some((at, event)) = self.queue.pop(limit) else { return false };
+        self.now = at.max(self.now);
+        match event {
+            Event::Packet { to, from, message } => self.deliver(to, from, message),
+            Event::KeeperTimer(node) => self.drive_keeper(node),
+            Event::WatchdogTimer(node) => self.watchdog_timer(node),
+            Event::Wake(node, waker) => {
+                waker.wake();
+                self.stirred.push(node);
+            }
+            Event::Other(act) => act(self),
+        }
+        true
+    }
+
+    pub fn after(&mut self, delay: Nanos, act: impl FnOnce(&mut State) + 'static) {
+        if delay < FOREVER {
+            self.queue.push(self.now + delay, Event::Other(Box::new(act)));
+        }
+    }
+
+    /// Like [`Self::after`], but only if the node's present boot still runs then.
+    fn in_this_boot(&mut self, node: usize, delay: Nanos, act: impl FnOnce(&mut State) + 'static) {
+        let boots = self.hosts[node].boots;
+        self.after(delay, move |state| {
+            if state.hosts[node].boots == boots && state.hosts[node].boot.running {
+                act(state);
+            }
+        });
+    }
+
+    /// Shows the checker what is about to happen.
+    fn witness(&mut self, fact: Fact) {
+        let mut checker = self.checker.take().expect("the checker causes no facts");
+        checker.judge(self, fact);
+        self.checker = Some(checker);
+    }
+
+    fn fresh_id(&mut self) -> u64 {
+        self.last_id += 1;
+        self.last_id
+    }
+
+    fn chance(&mut self, percent: u8) -> bool {
+        self.rng.u8(..100) < percent
+    }
+
+    /// A length up to `most`, with short ones likelier.
+    fn up_to(&mut self, most: Nanos) -> Nanos {
+        let bound = most >> self.rng.u8(..6);
+        self.rng.u64(..=bound)
+    }
+}

@@ -1,0 +1,51 @@
+//! Counts of what runs have reached, to show that they reach it.
+
+use std::ops::{AddAssign, Index};
+
+macro_rules! seen {
+    ($($name:ident),* $(,)?) => {
+        /// Something that a run may reach.
+        #[derive(Clone, Copy, Debug, PartialEq)]
+        pub enum Seen { $($name),* }
+
+        impl Seen {
+            pub const ALL: &[Seen] = &[$(Seen::$name),*];
+        }
+    };
+}
+
+seen! {
+    Arming, Disarming, GuardianChangeSent, GuardianChange, Query, Fence, Taint, PodForceDeleted, Superseded, Rejoin,
+    WatchdogReset, SysrqReset, RequestedReset, SlotTaken, SlotReturned, WouldFence, Conflict, WriteUnanswered,
+    WriteLandedLate, OrderCarriedOutLate, KeeperCaughtMidAction, AgentCaughtMidCall, FeedOnClose, ReopenedWhileRunning,
+    HeldUnstoppable, SaveFailed, PacketRefused,
+}
+
+#[derive(Clone, Default, PartialEq)]
+pub struct Tally([u64; Seen::ALL.len()]);
+
+impl Tally {
+    pub fn note(&mut self, seen: Seen) {
+        self.0[seen as usize] += 1;
+    }
+}
+
+impl Index<Seen> for Tally {
+    type Output = u64;
+
+    fn index(&self, seen: Seen) -> &u64 {
+        &self.0[seen as usize]
+    }
+}
+
+impl AddAssign<&Tally> for Tally {
+    fn add_assign(&mut self, other: &Tally) {
+        self.0.iter_mut().zip(other.0).for_each(|(sum, count)| *sum += count);
+    }
+}
+
+impl std::fmt::Debug for Tally {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_map().entries(Seen::ALL.iter().zip(self.0)).finish()
+    }
+}

@@ -1,0 +1,5 @@
+//! The process that holds the permit and the watchdog.
+
+fn main() -> std::process::ExitCode {
+    belay::keeper::main()
+}

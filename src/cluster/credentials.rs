@@ -1,0 +1,62 @@
+//! A kubeconfig, and following it as its certificates are rotated. kube itself loads them once.
+
+use std::path::{Path, PathBuf};
+use std::sync::Weak;
+use std::time::Duration;
+
+use anyhow::Context as _;
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use sha2::{Digest, Sha256};
+
+use super::{Connection, Shared};
+use crate::aside::aside;
+
+const EVERY: Duration = Duration::from_secs(2);
+
+/// The digest of a kubeconfig and of the files that it names.
+pub(super) type Fingerprint = [u8; 32];
+
+pub(super) async fn load(path: &Path) -> anyhow::Result<Connection> {
+    let source = path.to_owned();
+    let file = aside(move || Kubeconfig::read_from(source)).await;
+    let file = file.with_context(|| format!("cannot read {}", path.display()))?;
+    let config = kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await;
+    Connection::new(config.with_context(|| format!("cannot use {}", path.display()))?)
+}
+
+/// Reconnects whenever the files differ from `seen`. Files that cannot be used leave the old credentials in force.
+pub(super) async fn follow(path: PathBuf, mut seen: Fingerprint, shared: Weak<Shared>) {
+    loop {
+        tokio::time::sleep(EVERY).await;
+        let Some(shared) = shared.upgrade() else { return };
+        // Taken before the load, so that a change during the load is seen next time.
+        let now = fingerprint(&path).await;
+        if std::mem::replace(&mut seen, now) == now {
+            continue;
+        }
+        match load(&path).await {
+            Ok(connection) => {
+                *shared.connection() = connection;
+                shared.generation.send_modify(|generation| *generation += 1);
+                tracing::info!("loaded new credentials from {}", path.display());
+            }
+            Err(error) => tracing::warn!("keeping the old credentials: {error:#}"),
+        }
+    }
+}
+
+pub(super) async fn fingerprint(path: &Path) -> Fingerprint {
+    let path = path.to_owned();
+    aside(move || {
+        let mut digest = Sha256::new();
+        digest.update(std::fs::read(&path).unwrap_or_default());
+        let file = Kubeconfig::read_from(&path).unwrap_or_default();
+        let users = file.auth_infos.into_iter().filter_map(|named| named.auth_info);
+        let authorities = file.clusters.into_iter().map(|named| named.cluster?.certificate_authority);
+        for named in users.flat_map(|user| [user.client_certificate, user.client_key]).chain(authorities).flatten() {
+            digest.update(std::fs::read(named).unwrap_or_default());
+        }
+        digest.finalize().into()
+    })
+    .await
+}

@@ -1,0 +1,63 @@
+//! Why a call to the API server failed.
+
+use std::error::Error;
+use std::time::Duration;
+
+/// A failed call to the API server.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("cannot {what}: {detail}")]
+pub struct ApiError {
+    /// The kind of failure.
+    pub failure: Failure,
+    what: String,
+    detail: String,
+}
+
+/// The kinds of failure that callers tell apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Failure {
+    /// There is no such object.
+    NotFound,
+    /// The object exists already, or is no longer the version that the write named.
+    Conflict,
+    /// The credential is bad, or lacks the right.
+    Denied,
+    /// The request was refused as invalid, which a failed `test` in a JSON patch also is.
+    Invalid,
+    /// The server answered that it failed. A write may have been committed all the same.
+    Server,
+    /// No answer came. A write may have been committed, or may still be.
+    Unreachable,
+}
+
+impl ApiError {
+    pub(super) fn from_kube(what: String, error: &kube::Error) -> Self {
+        let (failure, detail) = match error {
+            kube::Error::Api(status) => {
+                let failure = match status.code {
+                    // A proxy's 404 says nothing about the object, and a node disarms when its Lease is gone.
+                    404 if status.reason == "NotFound" => Failure::NotFound,
+                    409 => Failure::Conflict,
+                    401 | 403 => Failure::Denied,
+                    400 | 422 => Failure::Invalid,
+                    _ => Failure::Server,
+                };
+                (failure, format!("{} (HTTP {})", status.message, status.code))
+            }
+            other => {
+                let root = std::iter::successors(Some(other as &dyn Error), |error| (*error).source()).last();
+                (Failure::Unreachable, root.unwrap_or(other).to_string())
+            }
+        };
+        Self { failure, what, detail }
+    }
+
+    pub(super) fn invalid(what: String, detail: &str) -> Self {
+        Self { failure: Failure::Invalid, what, detail: detail.into() }
+    }
+
+    pub(super) fn timed_out(what: String, deadline: Duration) -> Self {
+        let detail = format!("the API server did not answer within {}", humantime::format_duration(deadline));
+        Self { failure: Failure::Unreachable, what, detail }
+    }
+}

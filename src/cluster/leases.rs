@@ -1,0 +1,210 @@
+//! The Leases in Belay's namespace: one for each node, and one for the budget.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use k8s_openapi::api::coordination::v1 as k8s;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
+use k8s_openapi::jiff::Timestamp;
+use kube::api::{ListParams, Patch, PatchParams, PostParams};
+use kube::{Api, ResourceExt};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+
+use super::{ApiError, Cluster, DEADLINE, NAMESPACE, optional, version_of};
+use crate::protocol::VERSION;
+use crate::protocol::budget::{Ledger, Slot};
+use crate::protocol::choice::ring_position;
+use crate::protocol::guardians::MOST_GUARDIANS;
+use crate::protocol::ids::{NodeName, NodeUid, Version};
+use crate::protocol::record::{Lease, Record, State};
+
+const RECORD: &str = "belay.dev/record";
+const STATE: &str = "belay.dev/state";
+const RING: &str = "belay.dev/ring";
+const KEY: &str = "belay.dev/key";
+const BUDGET_LEASE: &str = "fence-budget.belay.dev";
+const BUDGET: &str = "belay.dev/budget";
+/// The most Leases that one request of a survey returns.
+const SAMPLE: u32 = 48;
+
+#[derive(Serialize, Deserialize)]
+struct Budget {
+    version: u8,
+    slots: Vec<Slot>,
+}
+
+impl Cluster {
+    pub(super) fn leases(&self) -> Api<k8s::Lease> {
+        Api::namespaced(self.client(), NAMESPACE)
+    }
+
+    async fn get_lease(&self, name: &str) -> Result<Option<k8s::Lease>, ApiError> {
+        optional(self.call(format!("read Lease {name}"), self.leases().get(name)).await)
+    }
+
+    /// Reads a node's Lease.
+    pub async fn lease(&self, name: &NodeName) -> Result<Option<Lease>, ApiError> {
+        Ok(self.get_lease(name.as_str()).await?.as_ref().map(slim))
+    }
+
+    /// Replaces `old` by compare-and-swap, or creates the Lease if there is no `old`.
+    pub async fn write_lease(
+        &self,
+        old: Option<&Lease>,
+        record: &Record,
+        deadline: Duration,
+    ) -> Result<Lease, ApiError> {
+        let mut content = content(record);
+        for guardian in old.iter().flat_map(|old| &old.record).flat_map(|old| old.guardians.iter()) {
+            if !record.guardians.includes(&guardian.uid) {
+                content["metadata"]["labels"][guardian_label(&guardian.uid)] = Value::Null;
+            }
+        }
+        Ok(slim(&self.swap(record.node.as_str(), old.map(|old| &old.version), content, deadline).await?))
+    }
+
+    /// A patch touches only Belay's fields and never creates. With the UID and revision in it, it is a compare-and-swap.
+    async fn swap(
+        &self,
+        name: &str,
+        old: Option<&Version>,
+        mut content: Value,
+        deadline: Duration,
+    ) -> Result<k8s::Lease, ApiError> {
+        let (api, what) = (self.leases(), format!("write Lease {name}"));
+        content["metadata"]["name"] = name.into();
+        let Some(old) = old else {
+            let create = async {
+                api.create(&PostParams::default(), &serde_json::from_value(content).map_err(kube::Error::SerdeError)?)
+                    .await
+            };
+            return self.call_within(deadline, what, create).await;
+        };
+        content["metadata"]["uid"] = (*old.uid).into();
+        content["metadata"]["resourceVersion"] = (*old.revision).into();
+        self.call_within(deadline, what, api.patch(name, &PatchParams::default(), &Patch::Merge(content))).await
+    }
+
+    async fn list_leases(&self, params: ListParams) -> Result<kube::core::ObjectList<k8s::Lease>, ApiError> {
+        self.call("list Leases".into(), self.leases().list(&params)).await
+    }
+
+    /// Every node's record in a small cluster. In a large one, about 30 that follow `position` on the ring.
+    pub async fn sample_leases(&self, position: u16) -> Result<Vec<Arc<Record>>, ApiError> {
+        let page = ListParams::default().limit(SAMPLE);
+        let first = self.list_leases(page.clone()).await?;
+        if first.metadata.continue_.as_deref().is_none_or(str::is_empty) {
+            return Ok(records(&first.items));
+        }
+        let total = i64::from(SAMPLE) + first.metadata.remaining_item_count.unwrap_or(0).max(0);
+        let mut sample = Vec::new();
+        for selector in ring_window(position, total) {
+            sample.extend(records(&self.list_leases(ListParams::default().labels(&selector).match_any()).await?.items));
+        }
+        Ok(sample)
+    }
+
+    /// The records that name this guardian.
+    pub async fn ward_leases(&self, guardian: &NodeUid) -> Result<Vec<Arc<Record>>, ApiError> {
+        // The server's cache may answer: each ward's Lease is read again before anything is done about it.
+        Ok(records(&self.list_leases(ListParams::default().labels(&guardian_label(guardian)).match_any()).await?.items))
+    }
+
+    /// An armed node whose keeper does not hold the key with this fingerprint yet.
+    pub async fn armed_without_key(&self, fingerprint: &str) -> Result<Option<String>, ApiError> {
+        let params = ListParams::default().labels(&format!("{STATE}=Armed,{KEY}!={fingerprint}")).limit(1);
+        Ok(self.list_leases(params).await?.items.first().map(ResourceExt::name_any))
+    }
+
+    /// The version of a node's kubelet Lease.
+    pub async fn kubelet_lease(&self, name: &NodeName) -> Result<Option<Version>, ApiError> {
+        let api = Api::<k8s::Lease>::namespaced(self.client(), "kube-node-lease");
+        let lease = optional(self.call(format!("read the kubelet Lease of {name}"), api.get(name.as_str())).await)?;
+        Ok(lease.map(|lease| version_of(&lease.metadata)))
+    }
+
+    /// Reads the budget's slots. A list that cannot be read is an error, never an empty budget.
+    pub async fn ledger(&self) -> Result<Ledger, ApiError> {
+        let Some(lease) = self.get_lease(BUDGET_LEASE).await? else { return Ok(Ledger::default()) };
+        let budget = lease.annotations().get(BUDGET).and_then(|text| serde_json::from_str::<Budget>(text).ok());
+        let budget = budget.filter(|budget| budget.version == VERSION).ok_or_else(|| {
+            ApiError::invalid(
+                format!("read Lease {BUDGET_LEASE}"),
+                "its slots are damaged or of a later release; delete it to free them",
+            )
+        })?;
+        Ok(Ledger { version: Some(version_of(&lease.metadata)), slots: budget.slots })
+    }
+
+    /// Replaces the budget's slots by compare-and-swap.
+    pub async fn write_ledger(&self, old: &Ledger, slots: Vec<Slot>) -> Result<(), ApiError> {
+        let content =
+            json!({"metadata": {"annotations": {BUDGET: json!(Budget { version: VERSION, slots }).to_string()}}});
+        self.swap(BUDGET_LEASE, old.version.as_ref(), content, DEADLINE).await.map(drop)
+    }
+}
+
+/// The labels repeat parts of the record so that selectors and admission policies can use them.
+fn content(record: &Record) -> Value {
+    let mut labels = json!({
+        STATE: record.state,
+        RING: ring_position(&record.node).to_string(),
+        KEY: record.key.as_deref().unwrap_or_default(),
+    });
+    for guardian in record.guardians.iter() {
+        labels[guardian_label(&guardian.uid)] = "".into();
+    }
+    let mut spec =
+        json!({"holderIdentity": record.node, "leaseDurationSeconds": record.timing.permit_ms.div_ceil(1000).max(1)});
+    if record.state != State::Fenced {
+        spec["renewTime"] = json!(MicroTime(Timestamp::now()));
+    }
+    json!({
+        "metadata": {
+            "labels": labels,
+            "annotations": {RECORD: json!(record).to_string()},
+            "ownerReferences": [{"apiVersion": "v1", "kind": "Node", "name": record.node, "uid": record.uid}],
+        },
+        "spec": spec,
+    })
+}
+
+fn guardian_label(uid: &NodeUid) -> String {
+    format!("guardian.belay.dev/{}", hex::encode(&Sha256::digest(uid.as_str())[..8]))
+}
+
+pub(super) fn slim(lease: &k8s::Lease) -> Lease {
+    let record = lease.annotations().get(RECORD).and_then(|text| serde_json::from_str::<Record>(text).ok());
+    let sound = |record: &Record| {
+        record.protocol == VERSION
+            && Some(record.node.as_str()) == lease.metadata.name.as_deref()
+            && record.guardians.len() <= MOST_GUARDIANS
+            && record.timing.permit_ms.min(record.timing.watchdog_ms).min(record.timing.heartbeat_ms) > 0
+    };
+    Lease { version: version_of(&lease.metadata), record: record.filter(sound).map(Arc::new) }
+}
+
+fn records(leases: &[k8s::Lease]) -> Vec<Arc<Record>> {
+    leases.iter().filter_map(|lease| slim(lease).record).collect()
+}
+
+/// Selectors for the stretch of the ring, from `position` on, that holds about 30 of `total` nodes.
+fn ring_window(position: u16, total: i64) -> Vec<String> {
+    const RING_SIZE: i64 = 1 << 16;
+    let (start, end) = (i64::from(position), i64::from(position) + (RING_SIZE * 30 / total.max(30)).max(2));
+    let first = format!("{RING}>{start},{RING}<{end}");
+    if end > RING_SIZE { vec![first, format!("{RING}<{}", end - RING_SIZE)] } else { vec![first] }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_window_on_the_ring_narrows_with_the_cluster_and_wraps() {
+        assert_eq!(ring_window(100, 5000), ["belay.dev/ring>100,belay.dev/ring<493"]);
+        assert_eq!(ring_window(65500, 5000), ["belay.dev/ring>65500,belay.dev/ring<65893", "belay.dev/ring<357"]);
+    }
+}

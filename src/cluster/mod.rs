@@ -1,0 +1,143 @@
+//! The only user of kube. Each file turns one kind of object into Belay's own types.
+
+pub mod access;
+pub mod census;
+pub mod conditions;
+mod credentials;
+mod error;
+pub mod events;
+mod eviction;
+mod leases;
+pub mod nodes;
+pub mod owners;
+pub mod pods;
+pub mod readiness;
+mod secret;
+pub mod services;
+mod watch;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context as _;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+
+pub use error::{ApiError, Failure};
+pub use watch::{Snapshot, Watched};
+
+use crate::protocol::ids::Version;
+
+/// The namespace of Belay's own objects.
+pub const NAMESPACE: &str = "belay-system";
+
+/// The longest that a call may take. kube itself would wait for ever.
+const DEADLINE: Duration = Duration::from_secs(5);
+
+/// The API server. Cheap to clone.
+#[derive(Clone)]
+pub struct Cluster(Arc<Shared>);
+
+struct Shared {
+    connection: std::sync::Mutex<Connection>,
+    /// Changes when watches must start again.
+    generation: tokio::sync::watch::Sender<u64>,
+    lost: std::sync::atomic::AtomicBool,
+}
+
+/// A client, and what another can be made from.
+struct Connection {
+    config: kube::Config,
+    client: kube::Client,
+}
+
+impl Shared {
+    fn connection(&self) -> std::sync::MutexGuard<'_, Connection> {
+        self.connection.lock().expect("no panic under this lock")
+    }
+}
+
+impl Connection {
+    fn new(mut config: kube::Config) -> anyhow::Result<Self> {
+        // A retry inside the client would hide when a write was sent, and permits count from then.
+        config.default_retry = false;
+        config.connect_timeout = Some(Duration::from_secs(3));
+        let client = kube::Client::try_from(config.clone()).context("cannot build a client for the API server")?;
+        Ok(Self { config, client })
+    }
+}
+
+impl Cluster {
+    /// Finds credentials in `kubeconfig`, which it follows as it changes, else in `$KUBECONFIG`, `~/.kube/config`
+    /// or the pod. Sends nothing.
+    pub async fn connect(kubeconfig: Option<&Path>) -> anyhow::Result<Self> {
+        let Some(path) = kubeconfig else {
+            let config = kube::Config::infer().await.context("no credentials for the API server; pass --kubeconfig")?;
+            return Connection::new(config).map(Self::over);
+        };
+        let seen = credentials::fingerprint(path).await;
+        let cluster = Self::over(credentials::load(path).await?);
+        tokio::spawn(credentials::follow(path.to_owned(), seen, Arc::downgrade(&cluster.0)));
+        Ok(cluster)
+    }
+
+    fn over(connection: Connection) -> Self {
+        let generation = tokio::sync::watch::Sender::new(0);
+        Self(Arc::new(Shared { connection: connection.into(), generation, lost: false.into() }))
+    }
+
+    /// The API server's name or address.
+    pub fn host(&self) -> String {
+        self.0.connection().config.cluster_url.host().unwrap_or_default().into()
+    }
+
+    fn client(&self) -> kube::Client {
+        self.0.connection().client.clone()
+    }
+
+    /// Runs one request under the usual deadline. `what` reads like "get Node n1".
+    async fn call<T>(&self, what: String, request: impl Future<Output = kube::Result<T>>) -> Result<T, ApiError> {
+        self.call_within(DEADLINE, what, request).await
+    }
+
+    async fn call_within<T>(
+        &self,
+        deadline: Duration,
+        what: String,
+        request: impl Future<Output = kube::Result<T>>,
+    ) -> Result<T, ApiError> {
+        let result = match tokio::time::timeout(deadline, request).await {
+            Ok(result) => result.map_err(|error| ApiError::from_kube(what, &error)),
+            Err(_) => Err(ApiError::timed_out(what, deadline)),
+        };
+        self.note_contact(!matches!(&result, Err(error) if error.failure == Failure::Unreachable));
+        result
+    }
+
+    /// A dead connection is silent for minutes. So a call that gets no answer drops every pooled
+    /// connection, and the first answer after it restarts every watch.
+    fn note_contact(&self, answered: bool) {
+        let was_lost = self.0.lost.swap(!answered, std::sync::atomic::Ordering::Relaxed);
+        if answered && was_lost {
+            self.0.generation.send_modify(|generation| *generation += 1);
+        } else if !answered {
+            let mut connection = self.0.connection();
+            if let Ok(client) = kube::Client::try_from(connection.config.clone()) {
+                connection.client = client;
+            }
+        }
+    }
+}
+
+/// Makes a missing object `None`.
+fn optional<T>(result: Result<T, ApiError>) -> Result<Option<T>, ApiError> {
+    match result {
+        Err(error) if error.failure == Failure::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+fn version_of(object: &ObjectMeta) -> Version {
+    let text = |field: &Option<String>| field.as_deref().unwrap_or_default().into();
+    Version { uid: text(&object.uid), revision: text(&object.resource_version) }
+}

@@ -1,0 +1,232 @@
+//! Nodes, and Belay's taint and annotations on them.
+
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1 as k8s;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::jiff::Timestamp;
+use kube::api::{ListParams, Patch, PatchParams};
+use kube::runtime::watcher;
+use kube::{Api, ResourceExt};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::conditions::Condition;
+use super::{ApiError, Cluster, Watched, optional, version_of};
+use crate::protocol::ids::{BootId, NodeName};
+use crate::protocol::node::{Edit, Node, Taint};
+
+/// The taint's key.
+pub const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
+/// The taint's value.
+pub const NODE_SHUTDOWN: &str = "nodeshutdown";
+/// The taint's effect.
+pub const NO_EXECUTE: &str = "NoExecute";
+/// The annotation in which Belay says whether the node is armed.
+pub const FENCING: &str = "belay.dev/fencing";
+/// The annotation in which an operator names a boot to be fenced.
+pub const FENCE_REQUEST: &str = "belay.dev/fence-request";
+const BOOT_ID: &str = "belay.dev/boot-id";
+const TAINT_MARK: &str = "belay.dev/taint";
+
+/// The agent's own Node.
+#[derive(Debug, PartialEq)]
+pub struct OwnNode {
+    /// What fencing reads.
+    pub node: Arc<Node>,
+    /// Belay's conditions on it.
+    pub conditions: Vec<Condition>,
+    /// Its [`FENCING`] annotation.
+    pub fencing: Option<String>,
+}
+
+/// Says that the taint with this `timeAdded` is Belay's. One that someone put in its place has another, or none.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Mark {
+    #[serde(rename = "bootID")]
+    boot: BootId,
+    time_added: Time,
+}
+
+impl Cluster {
+    pub(super) fn nodes(&self) -> Api<k8s::Node> {
+        Api::all(self.client())
+    }
+
+    pub(super) async fn get_node(&self, name: &str) -> Result<Option<k8s::Node>, ApiError> {
+        optional(self.call(format!("read Node {name}"), self.nodes().get(name)).await)
+    }
+
+    /// Reads a Node.
+    pub async fn node(&self, name: &NodeName) -> Result<Option<Node>, ApiError> {
+        Ok(self.get_node(name.as_str()).await?.as_ref().map(slim))
+    }
+
+    /// Watches one Node.
+    pub fn watch_node(&self, name: &str) -> Watched<OwnNode> {
+        self.watch(Api::all, watcher::Config::default().fields(&format!("metadata.name={name}")), |node: k8s::Node| {
+            let conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
+            Some(OwnNode {
+                conditions: conditions.filter_map(Condition::of_belay).collect(),
+                fencing: node.annotations().get(FENCING).cloned(),
+                node: Arc::new(slim(&node)),
+            })
+        })
+    }
+
+    /// Counts the Nodes, without reading them where the server can say how many remain.
+    pub async fn count_nodes(&self) -> Result<u32, ApiError> {
+        let (mut params, mut count) = (ListParams::default().limit(1), 0);
+        loop {
+            let page = self.call("count Nodes".into(), self.nodes().list(&params)).await?;
+            count += page.items.len() as u32;
+            match (page.metadata.remaining_item_count, page.metadata.continue_.filter(|token| !token.is_empty())) {
+                (None, Some(token)) => params = ListParams::default().limit(100).continue_token(&token),
+                (remaining, _) => return Ok(count + remaining.unwrap_or(0) as u32),
+            }
+        }
+    }
+
+    /// Changes a Node by compare-and-swap on the version given.
+    pub async fn edit_node(&self, node: &Node, edit: Edit) -> Result<(), ApiError> {
+        let mut patch = match edit {
+            Edit::Enrol(boot) => json!({"metadata": {"annotations": {BOOT_ID: boot}}}),
+            Edit::DropRequest => json!({"metadata": {"annotations": {FENCE_REQUEST: null}}}),
+            // Taints are one list, which a patch replaces whole. If it has changed since `node`, the swap fails.
+            Edit::Taint(boot) => tainted(&self.get_node(node.name.as_str()).await?.unwrap_or_default(), Some(boot)),
+            Edit::Untaint => tainted(&self.get_node(node.name.as_str()).await?.unwrap_or_default(), None),
+        };
+        patch["metadata"]["uid"] = (*node.version.uid).into();
+        patch["metadata"]["resourceVersion"] = (*node.version.revision).into();
+        self.patch_node(&node.name, patch).await
+    }
+
+    /// Sets or removes one annotation of a Node, if it is still the Node with that UID.
+    pub async fn annotate_node(&self, node: &Node, key: &str, value: Option<&str>) -> Result<(), ApiError> {
+        self.patch_node(&node.name, json!({"metadata": {"uid": node.uid, "annotations": {key: value}}})).await
+    }
+
+    async fn patch_node(&self, name: &NodeName, patch: Value) -> Result<(), ApiError> {
+        let (api, params) = (self.nodes(), PatchParams::default());
+        self.call(format!("change Node {name}"), api.patch(name.as_str(), &params, &Patch::Merge(patch)))
+            .await
+            .map(drop)
+    }
+}
+
+/// The patch that gives `node` Belay's taint for `boot`, or none, and keeps every other taint.
+fn tainted(node: &k8s::Node, boot: Option<BootId>) -> Value {
+    let old = mark(node);
+    let mut taints: Vec<_> = taints(node).filter(|taint| !is_marked(taint, old.as_ref())).cloned().collect();
+    let Some(boot) = boot else {
+        return json!({"metadata": {"annotations": {TAINT_MARK: null}}, "spec": {"taints": taints}});
+    };
+    // The API keeps whole seconds.
+    let time_added = Time(Timestamp::from_second(Timestamp::now().as_second()).unwrap_or_default());
+    let (key, value, effect) = (OUT_OF_SERVICE.into(), Some(NODE_SHUTDOWN.into()), NO_EXECUTE.into());
+    taints.push(k8s::Taint { key, value, effect, time_added: Some(time_added.clone()) });
+    let annotations = json!({TAINT_MARK: json!(Mark { boot, time_added }).to_string(), FENCING: "fenced"});
+    json!({"metadata": {"annotations": annotations}, "spec": {"taints": taints}})
+}
+
+fn taints(node: &k8s::Node) -> impl Iterator<Item = &k8s::Taint> {
+    node.spec.iter().flat_map(|spec| spec.taints.iter().flatten())
+}
+
+fn mark(node: &k8s::Node) -> Option<Mark> {
+    serde_json::from_str(node.annotations().get(TAINT_MARK)?).ok()
+}
+
+fn is_out_of_service(taint: &k8s::Taint) -> bool {
+    taint.key == OUT_OF_SERVICE && taint.effect == NO_EXECUTE
+}
+
+fn is_marked(taint: &k8s::Taint, mark: Option<&Mark>) -> bool {
+    is_out_of_service(taint)
+        && taint.value.as_deref() == Some(NODE_SHUTDOWN)
+        && mark.is_some_and(|mark| taint.time_added.as_ref() == Some(&mark.time_added))
+}
+
+pub(super) fn slim(node: &k8s::Node) -> Node {
+    let annotation = |key: &str| node.annotations().get(key).map(String::as_str);
+    let status = node.status.as_ref();
+    let ready = status.iter().flat_map(|status| status.conditions.iter().flatten()).find(|c| c.type_ == "Ready");
+    let addresses = status.iter().flat_map(|status| status.addresses.iter().flatten());
+    let mut addresses: Vec<_> = addresses.filter(|address| address.type_.ends_with("IP")).collect();
+    addresses.sort_by_key(|address| address.type_ != "InternalIP");
+    let roles =
+        ["node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master", "node-role.kubernetes.io/etcd"];
+    let kubelet_boot = status.and_then(|status| status.node_info.as_ref()).map(|info| info.boot_id.as_str());
+    let mark = mark(node);
+    Node {
+        name: node.name_any().as_str().into(),
+        uid: node.uid().unwrap_or_default().as_str().into(),
+        version: version_of(&node.metadata),
+        kubelet_boot: kubelet_boot.filter(|boot| !boot.is_empty()).map(Into::into),
+        agent_boot: annotation(BOOT_ID).map(Into::into),
+        ready: ready.is_some_and(|ready| ready.status == "True"),
+        runtime_down: ready.is_some_and(|ready| {
+            ready.status == "False"
+                && ready.message.as_ref().is_some_and(|text| text.contains("container runtime is down"))
+        }),
+        control_plane: roles.iter().any(|role| node.labels().contains_key(*role)),
+        zone: node
+            .labels()
+            .get("topology.kubernetes.io/zone")
+            .filter(|zone| !zone.is_empty())
+            .map(|zone| zone.as_str().into()),
+        addresses: addresses.iter().filter_map(|address| address.address.parse().ok()).collect(),
+        mode: annotation("fencing/mode").map(Into::into),
+        enabled: annotation("fencing/enabled").map(Into::into),
+        fence_request: annotation(FENCE_REQUEST).map(Into::into),
+        taint: match taints(node).find(|taint| is_out_of_service(taint)) {
+            Some(taint) if !is_marked(taint, mark.as_ref()) => Taint::Foreign,
+            Some(_) => mark.map_or(Taint::Foreign, |mark| Taint::Ours(mark.boot)),
+            None => mark.map_or(Taint::Absent, |mark| Taint::Lifted(mark.boot)),
+        },
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn node(value: Value) -> k8s::Node {
+        serde_json::from_value(value).unwrap()
+    }
+
+    #[test]
+    fn the_taint_is_added_and_removed_beside_others() {
+        let others = json!([{"key": "gpu", "effect": "NoSchedule"}, {"key": OUT_OF_SERVICE, "effect": "NoSchedule"}]);
+        let fenced = node(tainted(&node(json!({"spec": {"taints": others}})), Some("b1".into())));
+        assert_eq!(slim(&fenced).taint, Taint::Ours("b1".into()));
+        assert_eq!(tainted(&fenced, None)["spec"]["taints"], others);
+    }
+
+    #[test]
+    fn the_annotations_of_version_1_stay_as_they_are() {
+        let (added, key) = ("2026-01-02T03:04:05Z", "node.kubernetes.io/out-of-service");
+        let golden = r#"{"bootID":"b1","timeAdded":"2026-01-02T03:04:05Z"}"#;
+        let annotations =
+            json!({"belay.dev/taint": golden, "belay.dev/boot-id": "b2", "belay.dev/fence-request": "b3"});
+        let taints = json!([{"key": key, "value": "nodeshutdown", "effect": "NoExecute", "timeAdded": added}]);
+        let fenced = node(json!({"metadata": {"annotations": annotations}, "spec": {"taints": taints}}));
+        assert_eq!(serde_json::to_string(&mark(&fenced)).unwrap(), golden);
+        let read = slim(&fenced);
+        assert_eq!(read.taint, Taint::Ours("b1".into()));
+        assert_eq!((read.agent_boot, read.fence_request), (Some("b2".into()), Some("b3".into())));
+        assert_eq!(tainted(&fenced, Some("b2".into()))["metadata"]["annotations"]["belay.dev/fencing"], "fenced");
+    }
+
+    #[test]
+    fn a_taint_put_in_the_place_of_ours_is_not_ours() {
+        let mut fenced = tainted(&k8s::Node::default(), Some("b1".into()));
+        let theirs = json!([{"key": OUT_OF_SERVICE, "value": NODE_SHUTDOWN, "effect": NO_EXECUTE}]);
+        fenced["spec"]["taints"] = theirs.clone();
+        assert_eq!(slim(&node(fenced.clone())).taint, Taint::Foreign);
+        assert_eq!(tainted(&node(fenced.clone()), None)["spec"]["taints"], theirs);
+        fenced["spec"]["taints"] = json!([]);
+        assert_eq!(slim(&node(fenced)).taint, Taint::Lifted("b1".into()));
+    }
+}

@@ -1,0 +1,77 @@
+//! The workload objects that say how large a group is.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use kube::Api;
+use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
+use kube::runtime::watcher;
+
+use super::{Cluster, Watched};
+
+/// The owner reference that controls an object.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Controller {
+    /// Its API group and version, such as `apps/v1`.
+    pub api_version: String,
+    /// Its kind.
+    pub kind: String,
+    /// Its name.
+    pub name: String,
+    /// Its UID.
+    pub uid: String,
+}
+
+/// A kind of workload object.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct OwnerKind {
+    /// Its API group.
+    pub group: &'static str,
+    /// The version that Belay reads.
+    pub version: &'static str,
+    /// Its kind.
+    pub kind: &'static str,
+    /// Its name in API paths.
+    pub plural: &'static str,
+}
+
+/// A workload object of any kind.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Owner {
+    /// Its UID.
+    pub uid: String,
+    /// What controls it in turn.
+    pub controller: Option<Controller>,
+    /// Its `spec` and `status`.
+    pub body: serde_json::Value,
+}
+
+impl Controller {
+    pub(super) fn of(meta: &ObjectMeta) -> Option<Self> {
+        let owner = meta.owner_references.iter().flatten().find(|owner| owner.controller == Some(true))?.clone();
+        Some(Self { api_version: owner.api_version, kind: owner.kind, name: owner.name, uid: owner.uid })
+    }
+
+    /// Whether this is an object of `kind`, in any version.
+    pub fn is(&self, kind: OwnerKind) -> bool {
+        self.kind == kind.kind && self.api_version.split_once('/').is_some_and(|(group, _)| group == kind.group)
+    }
+}
+
+impl Cluster {
+    /// Watches one object, and keeps what `slim` makes of it.
+    pub fn watch_owner<T: PartialEq + Send + Sync + 'static>(
+        &self,
+        kind: OwnerKind,
+        namespace: &str,
+        name: &str,
+        slim: impl Fn(Owner) -> T + Send + Sync + 'static,
+    ) -> Watched<T> {
+        let gvk = GroupVersionKind::gvk(kind.group, kind.version, kind.kind);
+        let (resource, namespace) = (ApiResource::from_gvk_with_plural(&gvk, kind.plural), namespace.to_owned());
+        let selector = watcher::Config::default().fields(&format!("metadata.name={name}"));
+        let api = move |client| Api::namespaced_with(client, &namespace, &resource);
+        self.watch(api, selector, move |object: DynamicObject| {
+            let controller = Controller::of(&object.metadata);
+            Some(slim(Owner { uid: object.metadata.uid.unwrap_or_default(), controller, body: object.data }))
+        })
+    }
+}

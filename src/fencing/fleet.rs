@@ -1,0 +1,208 @@
+//! Which nodes could be failed over now, judged from the cluster's Nodes and Leases. Pure.
+//!
+//! This only informs. Unlike the protocol, it compares wall clocks to tell whether a Lease is being renewed.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, SystemTime};
+
+use serde::Serialize;
+
+use crate::cluster::census::Member;
+use crate::protocol::hindrance::Hindrance;
+use crate::protocol::ids::listed;
+use crate::protocol::node::Taint;
+use crate::protocol::record::{Fence, Record, Stance, Why};
+
+/// An agent that has missed three renewals is silent.
+const SILENT_AFTER: Duration = Duration::from_secs(35);
+
+/// The cluster, as `belay nodes -o json` prints it.
+#[derive(Debug, Serialize)]
+pub struct Fleet {
+    /// The version of this format.
+    pub version: u32,
+    /// Every Node.
+    pub nodes: Vec<Row>,
+}
+
+/// One node.
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Row {
+    /// Its name.
+    pub name: String,
+    /// Its Ready condition is true.
+    pub ready: bool,
+    /// Its agent.
+    pub agent: Presence,
+    /// What its Lease says, if it has one that can be read.
+    pub fencing: Option<Fencing>,
+    /// Its guardians.
+    pub guardians: Vec<Guard>,
+    /// How many of them make a proof.
+    pub guardians_needed: usize,
+    /// Its last fence.
+    pub last_fence: Option<Fence>,
+    /// Why its last boot ended, if it ended armed.
+    pub last_reset: Option<String>,
+    /// What would happen if it were cut off now.
+    pub failover: Failover,
+    /// Why that is not [`Failover::Ready`].
+    pub why: Option<Why>,
+}
+
+/// The state of a node's agent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Presence {
+    /// It renews its Lease.
+    Up,
+    /// It has not lately.
+    Silent,
+    /// It was stopped in good order.
+    Stopped,
+    /// This release cannot read its Lease.
+    Unknown,
+    /// It has never written one for this Node.
+    None,
+}
+
+/// The state of a node's Lease, in the words of the annotation `belay.dev/fencing`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Fencing {
+    /// It runs on a permit.
+    Armed,
+    /// It only reports the fences that would have been made.
+    Observing,
+    /// It is never tainted.
+    Unarmed,
+    /// It is proven to be down.
+    Fenced,
+}
+
+/// A guardian.
+#[derive(Debug, Serialize)]
+pub struct Guard {
+    /// Its node.
+    pub name: String,
+    /// Its agent and its keeper both run.
+    pub up: bool,
+}
+
+/// What would happen to a node that was cut off now.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Failover {
+    /// It would be tainted.
+    Ready,
+    /// It would not.
+    Blocked,
+    /// It is proven to be down, and its guardians are at work.
+    Underway,
+    /// It is tainted already.
+    Done,
+}
+
+impl Fleet {
+    /// Judges every member.
+    pub fn of(members: &[Member], now: SystemTime) -> Self {
+        let up: BTreeMap<_, _> = members.iter().map(|it| (&it.node.uid, can_guard(it, now))).collect();
+        let row = |member: &Member| {
+            let record = member.record();
+            let guardians = record.iter().flat_map(|record| record.guardians.iter());
+            let guardians: Vec<_> =
+                guardians.map(|it| Guard { name: it.name.to_string(), up: up.get(&it.uid) == Some(&true) }).collect();
+            let (failover, why) = failover(member, &guardians).map_or((Failover::Ready, None), |(a, b)| (a, Some(b)));
+            Row {
+                name: member.node.name.to_string(),
+                ready: member.node.ready,
+                agent: presence(member, now),
+                fencing: record.map(|record| match record.stance() {
+                    Some(Stance::Armed) => Fencing::Armed,
+                    Some(Stance::Rehearsing) => Fencing::Observing,
+                    Some(Stance::Unarmed) => Fencing::Unarmed,
+                    None => Fencing::Fenced,
+                }),
+                guardians,
+                guardians_needed: record.map_or(1, |record| record.guardians.attestations_needed()),
+                last_fence: record.and_then(|record| record.fence.as_deref().cloned()),
+                last_reset: record.and_then(|record| record.last_reset.as_deref().map(Into::into)),
+                failover,
+                why,
+            }
+        };
+        Self { version: 1, nodes: members.iter().map(row).collect() }
+    }
+}
+
+impl Member {
+    /// Its Lease's content, unless that is unreadable or left from an earlier Node of this name.
+    pub fn record(&self) -> Option<&Record> {
+        self.lease.as_ref()?.record.as_deref().filter(|record| record.uid == self.node.uid)
+    }
+
+    fn is_unreadable(&self) -> bool {
+        self.lease.as_ref().is_some_and(|lease| lease.record.is_none())
+    }
+}
+
+fn presence(member: &Member, now: SystemTime) -> Presence {
+    let fresh = member.renewed.is_some_and(|at| now.duration_since(at).unwrap_or_default() < SILENT_AFTER);
+    match member.record() {
+        None if member.is_unreadable() => Presence::Unknown,
+        None => Presence::None,
+        Some(record) if record.why.as_ref().is_some_and(|why| why.reason == Hindrance::Stopping.reason()) => {
+            Presence::Stopped
+        }
+        Some(record) if fresh && record.stance().is_some() => Presence::Up,
+        Some(_) => Presence::Silent,
+    }
+}
+
+/// Whether, for all that the API shows, the member's agent and keeper both run.
+pub fn can_guard(member: &Member, now: SystemTime) -> bool {
+    presence(member, now) == Presence::Up && member.conditions.iter().all(|condition| condition.reason != "NoKeeper")
+}
+
+/// What keeps the member from [`Failover::Ready`], in the order of the protocol's own checks.
+fn failover(member: &Member, guardians: &[Guard]) -> Option<(Failover, Why)> {
+    let because =
+        |state, reason: &str, message: &str| Some((state, Why { reason: reason.into(), message: message.into() }));
+    let blocked = |reason, message: &str| because(Failover::Blocked, reason, message);
+    let Some(record) = member.record() else {
+        return match member.is_unreadable() {
+            true => blocked("UnknownLease", "the Lease is damaged or of a later release; try that release's belay"),
+            false => blocked("NoAgent", "no agent has run there; see why Belay's pod or unit does not start"),
+        };
+    };
+    let finished = record.fence.as_ref().is_some_and(|fence| fence.outcome.is_some());
+    let down: Vec<_> = guardians.iter().filter(|guard| !guard.up).map(|guard| &guard.name).collect();
+    let (up, needed) = (guardians.len() - down.len(), record.guardians.attestations_needed());
+    match (record.stance(), &member.node.taint) {
+        (_, Taint::Foreign) => Some((Failover::Blocked, Hindrance::ForeignTaint.why())),
+        (None, Taint::Ours(_)) if finished => {
+            because(Failover::Done, "Fenced", "fenced; the taint stays until a new boot")
+        }
+        (None, _) if finished => {
+            blocked("Fenced", "fenced, and the taint is gone; the node arms again after a new boot")
+        }
+        (None, _) => because(Failover::Underway, "Fenced", "proven down; the guardians taint it and delete its pods"),
+        (Some(Stance::Armed), _) if !member.node.is_still(record) => {
+            blocked("Rebooted", "the node has booted again, and its agent has not armed it since")
+        }
+        (Some(Stance::Armed), _) if up < needed => {
+            let count = format!("a proof takes {needed} of its guardians, and only {up} can attest");
+            blocked("TooFewGuardians", &format!("{count}; bring back {}", listed(down)))
+        }
+        (Some(Stance::Armed), _) => None,
+        (Some(_), taint) => {
+            let state = if matches!(taint, Taint::Ours(_)) { Failover::Done } else { Failover::Blocked };
+            Some((state, record.why.clone().unwrap_or_else(|| Hindrance::Starting.why())))
+        }
+    }
+}
+
+#[cfg(test)]
+#[path = "fleet_tests.rs"]
+pub(crate) mod tests;

@@ -1,0 +1,177 @@
+//! One node's state, as `/v1/status`, `/readyz`, the metrics and `belay status` give it.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::live::Live;
+use crate::cluster::conditions::Condition;
+use crate::keeper::control::{Packets, Reply};
+use crate::peers::GroupStatus;
+use crate::protocol::agent::{Agent, RENEWAL, View, World};
+use crate::protocol::hindrance::Hindrance;
+use crate::protocol::message::Ground;
+use crate::protocol::node::Mode;
+use crate::protocol::order::{Duty, Report};
+use crate::protocol::record::{Fence, State, Why};
+use crate::protocol::time::{Time, Timing};
+
+/// One node's state.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Status {
+    /// The version of this format.
+    pub version: u32,
+    /// The agent's release.
+    pub release: String,
+    /// The node.
+    pub node: String,
+    /// Why the agent is not ready. It is ready if there is nothing here.
+    pub problems: Vec<String>,
+    /// `fencing.mode`.
+    pub mode: Mode,
+    /// The Lease's state, once the agent holds it.
+    pub state: Option<State>,
+    /// Why the node is unarmed.
+    pub why: Option<Why>,
+    /// How often the node has armed.
+    pub epoch: u64,
+    /// The timing in force.
+    pub timing: Timing,
+    /// Seconds since the last successful write of the Lease was sent.
+    pub renewed_seconds_ago: Option<f64>,
+    /// Seconds left of the permit, while the node keeps one.
+    pub permit_seconds_left: Option<f64>,
+    /// The keeper answers.
+    pub keeper: bool,
+    /// What the keeper does with the watchdog, in words.
+    pub watchdog: String,
+    /// The node asks to be fenced, on this ground.
+    pub plea: Option<Ground>,
+    /// Its guardians.
+    pub guardians: Vec<Peer>,
+    /// The nodes that it guards.
+    pub wards: Vec<Peer>,
+    /// The fingerprints of the keeper's keys, newest first.
+    pub keys: Vec<String>,
+    /// The keeper's packets.
+    pub packets: Packets,
+    /// Its last fence.
+    pub last_fence: Option<Fence>,
+    /// Why its last boot ended, if it ended armed.
+    pub last_reset: Option<String>,
+    /// The Events that this agent was the first to record, by reason.
+    pub events: BTreeMap<String, u64>,
+    /// Belay's conditions on the Node.
+    pub conditions: Vec<Condition>,
+    /// The groups that have a pod here.
+    pub groups: Vec<GroupStatus>,
+}
+
+/// A guardian or a ward.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Peer {
+    /// Its node.
+    pub name: String,
+    /// It was heard within the last few heartbeats.
+    pub answering: bool,
+    /// Seconds since it was last heard.
+    pub silent_seconds: Option<f64>,
+    /// A guardian's last round trip, in seconds.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub round_trip_seconds: Option<f64>,
+}
+
+impl Status {
+    pub(super) fn of(agent: &Agent<Live>) -> Self {
+        let (view, live) = (agent.view(), agent.world());
+        let (now, settings, keeper) = (live.now(), live.settings(), live.keeper.borrow());
+        let (record, report) = (view.record.as_deref(), keeper.as_ref().ok().map(|reply| &reply.report));
+        let own = live.context.own_node.borrow().items.values().next().cloned();
+        let permit =
+            report.filter(|report| report.duty == Duty::Armed || report.rehearsing).and_then(|report| report.permit);
+        let hindrance = view.wish.clone().and_then(Result::err).unwrap_or(Hindrance::Starting);
+        Self {
+            version: 1,
+            release: env!("CARGO_PKG_VERSION").into(),
+            node: live.context.node.to_string(),
+            problems: problems(&view, &keeper, now),
+            mode: settings.mode,
+            state: record.map(|record| record.state),
+            why: record.map_or_else(|| Some(hindrance.why()), |record| record.why.clone()),
+            epoch: record.map_or(0, |record| record.epoch.0),
+            timing: report.map_or(settings.terms.timing, |report| report.timing),
+            renewed_seconds_ago: view.writes.last_sent.map(|sent| now.since(sent).as_secs_f64()),
+            permit_seconds_left: permit.map(|end| end.since(now).as_secs_f64()),
+            keeper: report.is_some(),
+            watchdog: watchdog(report).into(),
+            plea: report.and_then(|report| report.plea).map(|plea| plea.ground),
+            guardians: report.map(guardians).unwrap_or_default(),
+            wards: report.map(wards).unwrap_or_default(),
+            keys: keeper.as_ref().map(|reply| reply.fingerprints.clone()).unwrap_or_default(),
+            packets: keeper.as_ref().map(|reply| reply.packets.clone()).unwrap_or_default(),
+            last_fence: record.and_then(|record| record.fence.as_deref().cloned()),
+            last_reset: record.and_then(|record| record.last_reset.as_deref().map(Into::into)),
+            events: live.notices.recorded.borrow().clone(),
+            conditions: own.map(|own| own.conditions.clone()).unwrap_or_default(),
+            groups: live.context.groups.list(),
+        }
+    }
+}
+
+/// A ready agent renews its Lease and has a keeper that can guard others, so a rollout may move on.
+fn problems(view: &View, keeper: &Result<Reply, String>, now: Time) -> Vec<String> {
+    let renewed = view.writes.last_sent.is_some_and(|sent| now.since(sent) < RENEWAL * 3);
+    let lease = match (&view.api_error, &view.wish) {
+        (Some(error), _) => Some(error.to_string()),
+        (None, Some(Err(hindrance @ Hindrance::NoNode))) => Some(hindrance.to_string()),
+        (None, _) => (!renewed).then(|| "the Lease has not been written lately".into()),
+    };
+    let keeper = match keeper {
+        Err(error) | Ok(Reply { listening: Err(error), .. }) => Some(error.clone()),
+        Ok(reply) => reply.report.identity.is_none().then(|| "the keeper does not know its node yet".into()),
+    };
+    [view.stopping.then(|| "the agent is stopping".into()), lease, keeper].into_iter().flatten().collect()
+}
+
+fn watchdog(report: Option<&Report>) -> &'static str {
+    match report.map(|report| (report.duty, report.unstoppable)) {
+        None => "unknown",
+        Some((Duty::Idle, _)) => "not started",
+        Some((Duty::Starting, _)) => "starting",
+        Some((Duty::Armed, false)) => "fed while the permit lasts",
+        Some((Duty::Armed, true)) => "fed while the permit lasts; it cannot be stopped (nowayout)",
+        Some((Duty::Halted(_), _)) => "no longer fed: the node is resetting",
+        Some((Duty::Stopping, _)) => "stopping",
+        Some((Duty::Held, _)) => "fed without a permit, because it cannot be stopped (nowayout)",
+    }
+}
+
+fn peer(name: impl ToString, silence: Option<Duration>, every: Duration) -> Peer {
+    let (answering, silent_seconds) =
+        (silence.is_some_and(|silence| silence < every * 4), silence.map(|s| s.as_secs_f64()));
+    Peer { name: name.to_string(), answering, silent_seconds, round_trip_seconds: None }
+}
+
+fn guardians(report: &Report) -> Vec<Peer> {
+    let enlisted = report.contacts.iter().filter(|contact| report.sets.iter().any(|set| set.includes(&contact.uid)));
+    let mut peers: Vec<_> = enlisted
+        .map(|contact| Peer {
+            round_trip_seconds: contact.promised.map(|_| contact.round_trip.as_secs_f64()),
+            ..peer(&contact.name, contact.promised.map(|sent| report.now.since(sent)), report.timing.heartbeat())
+        })
+        .collect();
+    peers.sort_by(|a, b| a.name.cmp(&b.name));
+    peers
+}
+
+/// Of a node's boots, only the last heard is shown.
+fn wards(report: &Report) -> Vec<Peer> {
+    let mut heard: Vec<_> = report.wards.iter().collect();
+    heard.sort_by_key(|heard| (&heard.ward.name, std::cmp::Reverse(heard.answered)));
+    heard.dedup_by_key(|heard| &heard.ward.name);
+    heard.retain(|heard| heard.enlisted);
+    heard.iter().map(|heard| peer(&heard.ward.name, Some(report.now.since(heard.answered)), heard.every)).collect()
+}

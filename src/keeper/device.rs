@@ -1,0 +1,142 @@
+//! Carrying out the keeper's uses of the watchdog, and explaining those that fail.
+
+use std::io;
+use std::path::Path;
+use std::time::Duration;
+
+use nix::errno::Errno;
+
+use crate::protocol::keeper::{DogOp, DogResult};
+use crate::protocol::order::{Fault, FaultKind};
+use crate::sys::host::{Host, owns_the_kernel};
+use crate::sys::watchdog::{Facts, Watchdog};
+
+/// The longest timeout, in seconds, that is tried on a device that refuses the profile's.
+const LONGEST_USEFUL: u32 = 120;
+
+pub(super) struct Device {
+    host: Host,
+    open: Option<Open>,
+}
+
+struct Open {
+    dog: Watchdog,
+    nowayout: bool,
+}
+
+/// What stands against arming on the host's `device`, as far as that shows without opening it.
+pub fn inspect(host: &Host, device: &Path) -> Result<Facts, Fault> {
+    let facts = Facts::of(host, device).map_err(|error| explain(device, &error))?;
+    if let Some(error) = owns_the_kernel().err().filter(|_| facts.is_device) {
+        return Err(unusable(format!("{} would reset the whole machine, and {error}", device.display())));
+    }
+    if facts.magic_close == Some(false) && facts.nowayout != Some(true) {
+        return Err(stops_on_close(device));
+    }
+    Ok(facts)
+}
+
+impl Device {
+    pub fn new(host: Host) -> Self {
+        Self { host, open: None }
+    }
+
+    pub fn perform(&mut self, op: &DogOp) -> DogResult {
+        let result = match (op, &mut self.open) {
+            (DogOp::Open(device), _) => return self.start(Path::new(&**device)).unwrap_or_else(DogResult::Failed),
+            (_, None) => Err(io::Error::other("it is not open")),
+            (DogOp::SetTimeout(timeout), Some(open)) => set_timeout(&open.dog, *timeout).map(DogResult::TimeoutSet),
+            (DogOp::Feed, Some(open)) => open.dog.feed().map(|()| DogResult::Fed),
+            (DogOp::Stop, Some(open)) => stop(open).inspect(|_| {
+                if open.nowayout {
+                    relax(&open.dog);
+                }
+            }),
+        };
+        if matches!(result, Ok(DogResult::Stopped)) {
+            self.open = None;
+        }
+        result.unwrap_or_else(|error| DogResult::Failed(unusable(format!("the watchdog fails at {op:?}: {error}"))))
+    }
+
+    fn start(&mut self, device: &Path) -> Result<DogResult, Fault> {
+        let facts = inspect(&self.host, device)?;
+        let dog = Watchdog::open(&self.host.path(device)).map_err(|error| explain(device, &error))?;
+        let magic_close = dog.has_magic_close().map_err(|error| {
+            unusable(format!("{} is not a watchdog ({error}); correct fencing.watchdog", device.display()))
+        })?;
+        let mut open = Open { dog, nowayout: facts.nowayout == Some(true) };
+        // Without sysfs, only an attempt to stop the device shows whether it can be.
+        if !magic_close && !matches!(stop(&mut open), Ok(DogResult::Unstoppable)) {
+            return Err(stops_on_close(device));
+        }
+        // The kernel keeps the notice of the last close until the next write, and would stop on this one too.
+        open.dog.feed().map_err(|error| unusable(format!("cannot write to {}: {error}", device.display())))?;
+        let unstoppable = open.nowayout;
+        self.open = Some(open);
+        Ok(DogResult::Opened { unstoppable })
+    }
+}
+
+fn set_timeout(dog: &Watchdog, wanted: Duration) -> io::Result<Duration> {
+    let wanted = u32::try_from(wanted.as_secs()).map_err(io::Error::other)?.max(1);
+    for seconds in wanted..=wanted.max(LONGEST_USEFUL) {
+        match dog.set_timeout(seconds) {
+            Err(Errno::EINVAL) => {}
+            // Its timeout is fixed, and is what it is.
+            Ok(()) | Err(Errno::EOPNOTSUPP | Errno::ENOTTY) => break,
+            Err(errno) => return Err(errno.into()),
+        }
+    }
+    Ok(Duration::from_secs(dog.timeout()?.into()))
+}
+
+/// On success the caller closes the device, unless it is unstoppable.
+fn stop(open: &mut Open) -> io::Result<DogResult> {
+    // A driver that fails to stop now would fail at the close too. One without this request stops there.
+    let stops = || matches!(open.dog.disable(), Ok(()) | Err(Errno::ENOTTY | Errno::EINVAL | Errno::EOPNOTSUPP));
+    open.nowayout = open.nowayout || !stops();
+    if !open.nowayout {
+        return open.dog.announce_close().map(|()| DogResult::Stopped);
+    }
+    Ok(DogResult::Unstoppable)
+}
+
+/// Gives an unstoppable device its longest timeout, so that the node outlives a restart of the keeper.
+fn relax(dog: &Watchdog) {
+    let mut seconds = u32::from(u16::MAX);
+    while seconds > 1 && dog.set_timeout(seconds).is_err() {
+        seconds = seconds * 3 / 4;
+    }
+}
+
+fn explain(device: &Path, error: &io::Error) -> Fault {
+    let device = device.display();
+    match error.raw_os_error().map(Errno::from_raw) {
+        Some(Errno::ENOENT | Errno::ENODEV | Errno::ENXIO) => Fault {
+            kind: FaultKind::Missing,
+            message: format!("there is no {device}; load the machine's watchdog driver, or set fencing.loadSoftdog"),
+        },
+        Some(Errno::EBUSY) => Fault {
+            kind: FaultKind::Busy,
+            message: format!(
+                "another program holds {device}; if that is systemd, set RuntimeWatchdogSec=off, or name another device \
+                 in fencing.watchdog"
+            ),
+        },
+        _ => unusable(format!("cannot open {device}: {error}")),
+    }
+}
+
+fn stops_on_close(device: &Path) -> Fault {
+    let message = format!(
+        "{} stops whenever it is closed, so a killed keeper would leave the node running; load its driver with \
+         nowayout=1, or name another device in fencing.watchdog",
+        device.display()
+    );
+    Fault { kind: FaultKind::StopsOnClose, message }
+}
+
+fn unusable(message: String) -> Fault {
+    Fault { kind: FaultKind::Unusable, message }
+}

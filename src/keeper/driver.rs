@@ -1,0 +1,257 @@
+//! The keeper's loop: it waits for input, hands it to the protocol, and does what that says.
+
+use std::os::fd::AsFd;
+
+use anyhow::Context as _;
+use nix::poll::{PollFd, PollFlags, ppoll};
+use nix::sys::signalfd::SignalFd;
+use tracing::Level;
+
+use super::Place;
+use super::control::{Packets, Reply, Request, Setup};
+use super::device::Device;
+use super::last_words::LastWords;
+use super::net::Net;
+use super::scribe::Scribe;
+use super::server::Server;
+use super::store::Store;
+use crate::protocol::ids::{BootId, Session};
+use crate::protocol::keeper::{Action, DogResult, Keeper};
+use crate::protocol::order::{Duty, Halt, Order};
+use crate::protocol::wire::{self, Key, LONGEST_PACKET};
+use crate::sys::{clock, host};
+
+/// The most packets taken from one socket before the others, and the clock, get their turn.
+const BATCH: usize = 32;
+
+pub struct Driver<'a> {
+    keeper: Keeper,
+    boot: BootId,
+    setup: Setup,
+    net: Result<Net, String>,
+    packets: Packets,
+    device: Device,
+    store: Store,
+    server: Server,
+    scribe: &'a Scribe,
+    /// The duty, and whether it was starving, when that was last logged.
+    told: (Duty, bool),
+    /// The last trouble logged. The same again is not.
+    trouble: String,
+}
+
+impl<'a> Driver<'a> {
+    pub fn new(place: &Place, scribe: &'a Scribe) -> anyhow::Result<Self> {
+        let (dir, boot) = (&place.keeper_dir, place.host().boot_id()?);
+        let store = Store::open(dir, boot.clone()).with_context(|| format!("cannot write in {}", dir.display()))?;
+        let (setup, saved) = store.load().unwrap_or_else(|error| {
+            scribe.log(Level::WARN, format!("the saved state is unreadable, so the keeper starts unarmed: {error}"));
+            Default::default()
+        });
+        let server = Server::bind(dir).with_context(|| format!("cannot listen in {}", dir.display()))?;
+        let session = Session(getrandom::u64().map_err(|error| anyhow::anyhow!("no random numbers: {error}"))?.max(1));
+        let mut driver = Self {
+            keeper: Keeper::new(clock::now(), session, saved),
+            boot,
+            setup,
+            net: Err("the agent has not set the keeper up yet".into()),
+            packets: Packets::default(),
+            device: Device::new(place.host()),
+            store,
+            server,
+            scribe,
+            told: (Duty::Idle, false),
+            trouble: String::new(),
+        };
+        driver.listen();
+        Ok(driver)
+    }
+
+    pub fn run(mut self, signals: &SignalFd) -> anyhow::Result<()> {
+        loop {
+            self.act();
+            if self.keeper.may_end() {
+                if self.keeper.duty() == Duty::Held {
+                    self.scribe.log(
+                        Level::ERROR,
+                        "the watchdog cannot be stopped: the node resets unless a keeper starts again".into(),
+                    );
+                }
+                return Ok(());
+            }
+            let (signalled, called, sockets) = self.wait(signals);
+            self.take_packets(sockets);
+            if signalled && matches!(signals.read_signal(), Ok(Some(_))) {
+                self.keeper.leave();
+                if !self.keeper.may_end() {
+                    self.scribe.log(
+                        Level::INFO,
+                        "told to end; waiting until this node, and any that relies on it, has disarmed".into(),
+                    );
+                }
+            }
+            if let Some((caller, request)) = called.then(|| self.server.next()).flatten() {
+                let reply = self.serve(request);
+                self.server.reply(caller, &reply);
+            }
+        }
+    }
+
+    /// Sleeps until there is something to do. Says whether a signal or a client waits, and which UDP sockets.
+    fn wait(&self, signals: &SignalFd) -> (bool, bool, Vec<usize>) {
+        let udp = self.net.iter().flat_map(Net::descriptors);
+        let all = [signals.as_fd()].into_iter().chain(self.server.descriptors()).chain(udp);
+        let mut polled: Vec<_> = all.map(|descriptor| PollFd::new(descriptor, PollFlags::POLLIN)).collect();
+        // After an error nothing is ready, and the loop comes round again.
+        let _ = ppoll(&mut polled, Some(self.keeper.wake_at().since(clock::now()).into()), None);
+        let ready = |polled: &PollFd| polled.any().unwrap_or(true);
+        let (control, udp) = polled[1..].split_at(self.server.descriptors().count());
+        (ready(&polled[0]), control.iter().any(ready), (0..udp.len()).filter(|&index| ready(&udp[index])).collect())
+    }
+
+    fn take_packets(&mut self, sockets: Vec<usize>) {
+        let Ok(net) = &mut self.net else { return };
+        let mut buffer = [0; LONGEST_PACKET + 1];
+        let mut peers = Vec::new();
+        for index in sockets {
+            for _ in 0..BATCH {
+                let Some((length, from)) = net.receive(index, &mut buffer) else { break };
+                let message = wire::open(&buffer[..length], &self.setup.keys);
+                match message.and_then(|message| self.keeper.receive(clock::now(), from, message)) {
+                    Ok(()) => {
+                        self.packets.accepted += 1;
+                        peers.push(from);
+                    }
+                    Err(refusal) => *self.packets.refused.entry(refusal).or_default() += 1,
+                }
+            }
+        }
+        net.favour(clock::now(), peers);
+    }
+
+    fn serve(&mut self, request: Request) -> Reply {
+        let mut keys = Vec::new();
+        match request {
+            Request::Order(order) => self.keeper.obey(clock::now(), order),
+            Request::Keys => keys = self.setup.keys.clone(),
+            Request::Setup(setup) => {
+                self.setup = setup;
+                self.listen();
+                // The setup is saved with the protocol's state, which this order makes due.
+                if let Some(identity) = self.keeper.report(clock::now()).identity {
+                    self.keeper.obey(clock::now(), Order::Identify(identity));
+                }
+            }
+        }
+        self.act();
+        Reply {
+            report: self.keeper.report(clock::now()),
+            listening: self.net.as_ref().map(Net::port).map_err(Clone::clone),
+            fingerprints: self.setup.keys.iter().map(Key::fingerprint).collect(),
+            keys,
+            packets: self.packets.clone(),
+        }
+    }
+
+    fn listen(&mut self) {
+        let port = self.setup.port;
+        if port == 0 || self.net.as_ref().is_ok_and(|net| net.port() == port) {
+            return;
+        }
+        match Net::bind(port) {
+            Ok(net) => self.net = Ok(net),
+            Err(error) => {
+                let error = format!("cannot listen on UDP port {port} (fencing.port): {error}");
+                self.complain(error.clone());
+                // The old port still brings promises.
+                if self.net.is_err() {
+                    self.net = Err(error);
+                }
+            }
+        }
+    }
+
+    /// Does all that the protocol asks. Nothing stands between its check of the permit and the feed.
+    fn act(&mut self) {
+        while let Some(action) = self.keeper.poll(clock::now()) {
+            match action {
+                Action::Dog(op) => {
+                    let result = self.device.perform(&op);
+                    if let DogResult::Failed(fault) = &result {
+                        self.complain(fault.message.clone());
+                    }
+                    self.keeper.dog_done(result);
+                }
+                Action::Send(to, message) => {
+                    let packet = wire::seal(&message, &self.setup.keys);
+                    let sent = self.net.as_ref().ok().zip(packet).is_some_and(|(net, packet)| net.send(to, &packet));
+                    self.packets.sent += u64::from(sent);
+                }
+                Action::Save(saved) => {
+                    let result = self.store.save(&self.setup, *saved);
+                    self.keeper.save_done(result.is_ok());
+                    result.unwrap_or_else(|error| self.complain(format!("cannot save the keeper's state: {error}")));
+                }
+                Action::SaveBasis(basis) => {
+                    self.store
+                        .save_basis(basis)
+                        .unwrap_or_else(|error| self.complain(format!("cannot save the permit: {error}")));
+                }
+                Action::Reset => {
+                    host::reset().unwrap_or_else(|error| {
+                        self.complain(format!("the watchdog has not fired, and sysrq cannot be used: {error}"))
+                    });
+                }
+            }
+        }
+        self.narrate();
+    }
+
+    fn complain(&mut self, trouble: String) {
+        if trouble != self.trouble {
+            self.scribe.log(Level::WARN, trouble.clone());
+            self.trouble = trouble;
+        }
+    }
+
+    /// Logs each change of duty, and keeps the last words true.
+    fn narrate(&mut self) {
+        let now = clock::now();
+        let state = (self.keeper.duty(), self.keeper.starving(now));
+        let before = std::mem::replace(&mut self.told, state);
+        if before == state {
+            return;
+        }
+        let timing = self.keeper.report(now).timing;
+        let (permit, watchdog) = (timing.permit(), timing.watchdog());
+        let ending = match state {
+            (Duty::Halted(Halt::Granted(ground)), _) => {
+                Some(format!("it asked to be fenced because {ground}, and reset itself"))
+            }
+            (Duty::Halted(Halt::Overdue), _) => Some("its watchdog did not fire in time, so it reset by sysrq".into()),
+            (_, true) => {
+                Some(format!("its {permit:?} permit ran out: neither its guardians nor the API server answered"))
+            }
+            (_, false) => None,
+        };
+        if ending.is_some() || before.1 {
+            self.scribe.note(ending.map(|why| LastWords { version: 1, boot: self.boot.clone(), why }));
+        }
+        let calm = matches!(state, (Duty::Armed | Duty::Held | Duty::Idle, false));
+        self.scribe.log(
+            if calm { Level::INFO } else { Level::WARN },
+            match state {
+                (Duty::Armed, true) => {
+                    format!("the permit is running out: the node resets within {watchdog:?} unless it is renewed")
+                }
+                (Duty::Armed, false) if before.1 => "the permit is renewed".into(),
+                (Duty::Armed, false) => format!("armed: permit {permit:?}, watchdog {watchdog:?}"),
+                (Duty::Halted(Halt::Granted(ground)), _) => format!("fencing this node, because {ground}"),
+                (Duty::Halted(Halt::Overdue), _) => "the node should be down by now; resetting it".into(),
+                (Duty::Held, _) => "disarmed; the watchdog cannot be stopped, so it is fed without a permit".into(),
+                (Duty::Idle, _) => "disarmed".into(),
+                (Duty::Starting | Duty::Stopping, _) => "the watchdog does not respond".into(),
+            },
+        );
+    }
+}

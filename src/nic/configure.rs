@@ -1,0 +1,160 @@
+//! Observe, plan and apply, for all of a pod's planes at once.
+
+use super::apply::{Kernel, explain};
+use super::netlink::Netlink;
+use super::observe::{Link, State};
+use super::plan::{self, Step, Wanted};
+use super::sandbox::off_thread;
+use super::{Derived, Fault, Nic, NicError, Nics, Pod, Sandbox, adopt, derive, list, open_planes, parent};
+use crate::config::{Config, Plane, PlaneMode};
+
+/// Gives the pod its NIC on each of `planes`, or changes nothing. It checks [`open_planes`] itself.
+///
+/// `cluster` is any text that is the same on every node and differs between clusters. A repeat puts back what is
+/// missing and leaves the rest alone. If the future is dropped the work still ends, ahead of any later call.
+pub async fn configure(
+    sandbox: &Sandbox,
+    config: &Config,
+    cluster: &str,
+    pod: &Pod,
+    planes: &[String],
+) -> Result<Nics, NicError> {
+    let mut requests = Vec::new();
+    for plane in open_planes(config, &pod.namespace, planes)? {
+        if (plane.mode == PlaneMode::Host) != sandbox.is_host() {
+            return Err(Fault::Unfit.on(
+                &plane.name,
+                match sandbox.is_host() {
+                    true => format!(
+                        "mode {} would change the node's network; a hostNetwork pod needs a plane in mode host",
+                        plane.mode
+                    ),
+                    false => {
+                        "mode host is for pods with `hostNetwork: true`; set that, or ask for another plane".into()
+                    }
+                },
+            ));
+        }
+        let derived = plane.mode.is_derived().then(|| derive(config, plane, cluster, &pod.ips)).transpose()?;
+        requests.push((plane.clone(), derived));
+    }
+    if requests.is_empty() {
+        return Ok(Nics::new());
+    }
+    let pod = pod.clone();
+    sandbox.in_turn(move |sandbox| configure_now(sandbox, &pod, &requests)).await
+}
+
+/// Takes away the links, rules and routes that [`configure`] added for `nics`, also before an agent restart.
+///
+/// Adopted and host NICs stay. Safe to repeat. It goes on past an error, and reports all of them.
+pub async fn unconfigure(sandbox: &Sandbox, nics: &Nics) -> Result<(), NicError> {
+    if sandbox.is_host() || nics.is_empty() {
+        return Ok(());
+    }
+    let nics = nics.clone();
+    let work = move |sandbox: &Sandbox| {
+        let mut kernel = Kernel::enter(open_netlink()?, sandbox)?;
+        let state = State::of_everything(&mut kernel.pod)?;
+        let steps = nics.iter().flat_map(|(plane, nic)| {
+            let link = state.link(&nic.interface).cloned().unwrap_or_default();
+            plan::teardown(&state, nic).into_iter().map(move |step| (plane.as_str(), link.clone(), step))
+        });
+        take_all(&mut kernel, steps)
+    };
+    sandbox.in_turn(work).await
+}
+
+/// This node's NIC for `plane`, if it is there and fit to serve now. An `adopt` plane has none.
+pub async fn find_parent(plane: &Plane) -> Result<Nic, NicError> {
+    let plane = plane.clone();
+    off_thread(move || parent::record(&parent::observe(&mut open_netlink()?, &[&plane])?, &plane)).await
+}
+
+pub(super) fn open_netlink() -> Result<Netlink, NicError> {
+    Netlink::open().map_err(NicError::kernel("open a netlink socket"))
+}
+
+fn configure_now(sandbox: &Sandbox, pod: &Pod, requests: &[(Plane, Option<Derived>)]) -> Result<Nics, NicError> {
+    let mut netlink = open_netlink()?;
+    let on_node: Vec<_> =
+        requests.iter().map(|(plane, _)| plane).filter(|plane| plane.mode != PlaneMode::Adopt).collect();
+    let node = parent::observe(&mut netlink, &on_node)?;
+    if sandbox.is_host() {
+        return on_node.iter().map(|plane| Ok((plane.name.clone(), parent::record(&node, plane)?))).collect();
+    }
+    let made = requests.iter().filter_map(|(plane, derived)| Some(to_make(&node, plane, derived.as_ref()?)));
+    let mut wanted = made.collect::<Result<Vec<_>, _>>()?;
+
+    let mut kernel = Kernel::enter(netlink, sandbox)?;
+    let state = State::of_everything(&mut kernel.pod)?;
+    // After the kubelet has made a new sandbox, the API shows the old IP for a while, and another pod may have it.
+    if pod.ips.is_empty() || !pod.ips.iter().all(|ip| state.addresses.iter().any(|held| held.net.addr() == *ip)) {
+        let shown = if pod.ips.is_empty() { "none".into() } else { list(&pod.ips) };
+        return Err(Fault::NotYet.because(format!("the API does not show the pod's present IP yet (it shows {shown})")));
+    }
+    for (plane, _) in requests.iter().filter(|(plane, _)| plane.mode == PlaneMode::Adopt) {
+        let (link, addresses) = adopt::find(&state, plane, pod)?;
+        wanted.push(Wanted { plane, link: link.clone(), addresses });
+    }
+    let plans = plan::plan(&state, &wanted)?;
+
+    let mut way_back = Vec::new();
+    if let Err(error) = apply(&mut kernel, &state, &mut wanted, &plans, &mut way_back) {
+        return Err(match take_all(&mut kernel, way_back.into_iter().rev()) {
+            Ok(()) => error,
+            Err(worse) => Fault::Kernel.because(format!("{error}; and while undoing that: {worse}")),
+        });
+    }
+    Ok(wanted.iter().map(|nic| (nic.plane.name.clone(), nic.link.record(nic.ips()))).collect())
+}
+
+fn to_make<'a>(node: &State, plane: &'a Plane, derived: &Derived) -> Result<Wanted<'a>, NicError> {
+    let parent = parent::find(node, plane)?;
+    // A macvlan cannot hear its own parent, so no probe would find this duplicate.
+    if let Some(net) =
+        derived.addresses.iter().find(|net| node.addresses.iter().any(|held| held.net.addr() == net.addr()))
+    {
+        let detail = format!("the node itself holds the pod's address {}; keep nodes out of `range`", net.addr());
+        return Err(Fault::DuplicateAddress.on(&plane.name, detail));
+    }
+    let link = Link {
+        name: plane.interface_name().into(),
+        kind: plane.mode.to_string(),
+        mac: derived.mac.map_or(parent.mac.clone(), Vec::from),
+        mtu: plane.mtu.unwrap_or(parent.mtu),
+        lower: Some(parent.index),
+        ours: true,
+        ..Link::default()
+    };
+    Ok(Wanted { plane, link, addresses: derived.addresses.clone() })
+}
+
+fn apply<'a>(
+    kernel: &mut Kernel,
+    state: &State,
+    wanted: &mut [Wanted<'a>],
+    plans: &[Vec<Step>],
+    way_back: &mut Vec<(&'a str, Link, Step)>,
+) -> Result<(), NicError> {
+    for (Wanted { plane, link, .. }, steps) in wanted.iter_mut().zip(plans) {
+        link.index = state.link(&link.name).map_or(0, |present| present.index);
+        for step in steps {
+            let back = kernel.apply(link, step).map_err(|refusal| explain(&plane.name, link, step, &refusal))?;
+            way_back.extend(back.map(|back| (plane.name.as_str(), link.clone(), back)));
+        }
+    }
+    wanted.iter().flat_map(Wanted::ips).filter(|ip| ip.is_ipv6()).try_for_each(|ip| kernel.settle(ip))
+}
+
+/// Takes every step, whatever became of the ones before it. What is gone already counts as removed.
+fn take_all<'a>(kernel: &mut Kernel, steps: impl Iterator<Item = (&'a str, Link, Step)>) -> Result<(), NicError> {
+    use nix::errno::Errno::{EADDRNOTAVAIL, ENODEV, ENOENT, ESRCH};
+    let failures = steps.filter_map(|(plane, mut link, step)| {
+        let refusal = kernel.apply(&mut link, &step).err()?;
+        (!matches!(refusal.errno(), ENODEV | ENOENT | ESRCH | EADDRNOTAVAIL))
+            .then(|| explain(plane, &link, &step, &refusal))
+    });
+    let failures: Vec<_> = failures.map(|failure| failure.to_string()).collect();
+    if failures.is_empty() { Ok(()) } else { Err(Fault::Kernel.because(failures.join("; "))) }
+}

@@ -1,0 +1,218 @@
+//! Preflight: full-MTU echoes to peers, and a search for other holders of the same addresses.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
+
+use nix::poll::{PollFd, PollFlags, poll};
+
+use super::configure::open_netlink;
+use super::echo::{Echo, SMALL};
+use super::frames::{Asker, Mac};
+use super::group::same_mtu;
+use super::observe::{Link, mac_text};
+use super::sandbox::off_thread_then_drop;
+use super::{Fault, Member, Nic, NicError, Sandbox};
+
+/// How long each round waits for its answers, in milliseconds.
+const ROUNDS: [u64; 8] = [20, 30, 50, 100, 200, 200, 200, 200];
+/// How long to listen for a second holder of an address, when all else is well.
+const LISTEN: Duration = Duration::from_millis(5);
+/// In how many rounds a lasting fault must show. Loss, or a NIC that is just going away, must not fail a job.
+const PROOF: u32 = 6;
+
+/// Sends full-MTU probes from the sandbox to each of `peers` on each of `planes`, and listens for duplicate addresses.
+///
+/// Give it a bounded sample of the group. It takes a few milliseconds when all is well, and about a second when not.
+pub async fn probe(sandbox: &Sandbox, planes: &[String], me: Member<'_>, peers: &[Member<'_>]) -> Result<(), NicError> {
+    let mut jobs = Vec::new();
+    for plane in planes {
+        let nic_of = |member: &Member| {
+            let nic = member.nics.get(plane).cloned().map(|nic| (member.pod.to_owned(), nic));
+            nic.ok_or_else(|| Fault::NotYet.on(plane, format!("{} has no NIC on it yet", member.pod)))
+        };
+        let (pod, nic) = nic_of(&me)?;
+        let peers = peers.iter().filter(|peer| peer.pod != me.pod).map(nic_of).collect::<Result<Vec<_>, _>>()?;
+        for (peer, theirs) in &peers {
+            same_mtu(plane, (&pod, &nic), (peer, theirs))?;
+            if !nic.ips.iter().any(|ip| in_family(theirs, *ip).is_some()) {
+                return Err(Fault::Unfit.on(plane, format!("{pod} and {peer} have no address family in common")));
+            }
+        }
+        for ipv4 in [true, false] {
+            let Some(&ip) = nic.ips.iter().find(|ip| ip.is_ipv4() == ipv4) else { continue };
+            let end = |pod: &String, ip, nic: &Nic| End { pod: pod.clone(), ip, mac: nic.mac.clone() };
+            let peers = peers.iter().filter_map(|(peer, theirs)| Some(end(peer, in_family(theirs, ip)?, theirs)));
+            jobs.push(Job { plane: plane.clone(), me: end(&pod, ip, &nic), peers: peers.collect(), nic: nic.clone() });
+        }
+    }
+    if jobs.is_empty() {
+        return Ok(());
+    }
+    let sandbox = sandbox.clone();
+    off_thread_then_drop(move |runs: &mut Vec<Run>| {
+        sandbox.enter()?;
+        for job in jobs {
+            runs.push(Run::open(job, sandbox.is_host())?);
+        }
+        run(runs)
+    })
+    .await
+}
+
+/// What to probe on one plane, in one address family.
+struct Job {
+    plane: String,
+    nic: Nic,
+    me: End,
+    peers: Vec<End>,
+}
+
+struct End {
+    pod: String,
+    ip: IpAddr,
+    mac: String,
+}
+
+/// A job in progress.
+struct Run {
+    job: Job,
+    /// One for each peer.
+    echoes: Vec<Echo>,
+    asker: Option<Asker>,
+    /// For each claim to one of the job's addresses, a bit for each round in which it was heard.
+    claims: BTreeMap<(IpAddr, Mac), u32>,
+}
+
+fn run(runs: &mut [Run]) -> Result<(), NicError> {
+    for (round, wait) in ROUNDS.into_iter().enumerate() {
+        runs.iter_mut().for_each(|run| run.send(round));
+        let sent = Instant::now();
+        loop {
+            // The clock is read first, so that answers which came while this thread was held up still count.
+            let waited = sent.elapsed();
+            receive(runs, round, Duration::ZERO);
+            let well = runs.iter().all(Run::is_well);
+            let Some(left) = if well { LISTEN } else { Duration::from_millis(wait) }.checked_sub(waited) else {
+                if well {
+                    return Ok(());
+                }
+                break;
+            };
+            receive(runs, round, left + Duration::from_millis(1));
+        }
+    }
+    // A fault that will last says more than one that may pass.
+    runs.iter().flat_map(Run::faults).min_by_key(NicError::is_retryable).map_or(Ok(()), Err)
+}
+
+/// Takes in what has come, or else what comes first within `patience`.
+fn receive(runs: &mut [Run], round: usize, patience: Duration) {
+    let mut sockets: Vec<_> = runs.iter().flat_map(Run::sockets).map(|it| PollFd::new(it, PollFlags::POLLIN)).collect();
+    let _ = poll(&mut sockets, patience.as_millis() as u16);
+    let ready: Vec<_> = sockets.iter().map(|socket| socket.any() != Some(false)).collect();
+    let mut ready = ready.into_iter();
+    runs.iter_mut().for_each(|run| run.receive(round, || ready.next() == Some(true)));
+}
+
+impl Run {
+    fn open(mut job: Job, on_host: bool) -> Result<Self, NicError> {
+        let (plane, me) = (&job.plane, &job.me);
+        // Two hostNetwork pods on one node have no path between them to test.
+        job.peers.retain(|peer| !on_host || peer.ip != me.ip || peer.mac != me.mac);
+        if let Some(peer) = job.peers.iter().find(|peer| peer.ip == me.ip) {
+            return Err(Fault::DuplicateAddress
+                .on(plane, format!("duplicate address: {} and {} both have {}", me.pod, peer.pod, me.ip)));
+        }
+        let failed = |error: &dyn std::fmt::Display| {
+            Fault::NotYet.on(plane, format!("cannot probe from {} ({}): {error}", me.pod, me.ip))
+        };
+        let echoes = job.peers.iter().map(|peer| Echo::open(me.ip, peer.ip)).collect::<Result<_, _>>();
+        let echoes = echoes.map_err(|error| failed(&error))?;
+        let link = Link::named(&mut open_netlink()?, &job.nic.interface).map_err(|error| failed(&error))?;
+        let link = link.ok_or_else(|| failed(&"its NIC is gone"))?;
+        // A node answers for its address from all of its NICs, and InfiniBand has frames of its own.
+        let mac = Mac::try_from(link.mac).ok().filter(|_| !on_host);
+        let asker = mac.map(|mac| Asker::open(link.index, mac, me.ip)).transpose().map_err(|error| failed(&error))?;
+        Ok(Self { job, echoes, asker, claims: BTreeMap::new() })
+    }
+
+    fn ends(&self) -> impl Iterator<Item = &End> {
+        std::iter::once(&self.job.me).chain(&self.job.peers)
+    }
+
+    fn send(&mut self, round: usize) {
+        if let Some(asker) = &self.asker {
+            self.ends().for_each(|end| asker.ask(end.ip));
+        }
+        for echo in self.echoes.iter_mut().filter(|echo| !echo.full_answered) {
+            echo.send(self.job.nic.mtu);
+            if round > 0 {
+                echo.send(SMALL);
+            }
+        }
+    }
+
+    fn sockets(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.echoes.iter().map(|echo| echo.socket.as_fd()).chain(self.asker.iter().map(|asker| asker.socket.as_fd()))
+    }
+
+    /// Asks `is_ready` about each of [`Self::sockets`] in turn, and reads those that are.
+    fn receive(&mut self, round: usize, mut is_ready: impl FnMut() -> bool) {
+        self.echoes.iter_mut().filter(|_| is_ready()).for_each(Echo::receive);
+        for claim in self.asker.iter().filter(|_| is_ready()).flat_map(Asker::claims) {
+            if self.ends().any(|end| end.ip == claim.0) && self.claims.len() < 1024 {
+                *self.claims.entry(claim).or_default() |= 1 << round;
+            }
+        }
+    }
+
+    /// A rival's silence in one round may be loss, so once one is heard, every round is used.
+    fn is_well(&self) -> bool {
+        self.echoes.iter().all(|echo| echo.full_answered) && self.rivals().next().is_none()
+    }
+
+    /// Each MAC that claims a pod's address and is not that pod's, with the rounds in which it did.
+    fn rivals(&self) -> impl Iterator<Item = (&End, Mac, u32)> {
+        self.claims.iter().filter_map(|(&(ip, mac), &rounds)| {
+            let end = self.ends().find(|end| end.ip == ip)?;
+            // A fabric that answers for others, by proxy ARP, claims more than one address, or hides the holder.
+            let is_proxy = self.claims.keys().any(|(other, by)| *by == mac && *other != ip);
+            let holder_heard =
+                ip == self.job.me.ip || self.claims.keys().any(|(of, by)| *of == ip && mac_text(by) == end.mac);
+            (mac_text(&mac) != end.mac && holder_heard && !is_proxy).then_some((end, mac, rounds))
+        })
+    }
+
+    fn faults(&self) -> impl Iterator<Item = NicError> {
+        let Job { plane, me, peers, nic } = &self.job;
+        let still_heard = |rounds: u32| rounds >> (ROUNDS.len() - 2) != 0;
+        let duplicates =
+            self.rivals().filter(move |(_, _, rounds)| still_heard(*rounds)).map(move |(end, mac, rounds)| {
+                let fault = if rounds.count_ones() >= PROOF { Fault::DuplicateAddress } else { Fault::NotYet };
+                let pair =
+                    if end.pod == me.pod { String::new() } else { format!(" between {} and {}", me.pod, end.pod) };
+                let holders = format!("{} of {} ({}) is also held by {}", end.ip, end.pod, end.mac, mac_text(&mac));
+                fault
+                    .on(plane, format!("duplicate address{pair}: {holders}; keep other hosts out of the plane's range"))
+            });
+        let unanswered = peers.iter().zip(&self.echoes).filter(|(_, echo)| !echo.full_answered);
+        duplicates.chain(unanswered.map(move |(peer, echo)| {
+            let pair = format!("from {} ({}) to {} ({})", me.pod, me.ip, peer.pod, peer.ip);
+            if echo.small_answers >= PROOF {
+                let fix = "raise the MTU of the switches between their nodes, or lower the plane's";
+                Fault::MtuMismatch
+                    .on(plane, format!("MTU mismatch {pair}: small packets pass, but none of {} bytes; {fix}", nic.mtu))
+            } else {
+                let cause = echo.error.as_ref().map_or("no answer to ICMP echoes".into(), ToString::to_string);
+                Fault::DeadPath
+                    .on(plane, format!("dead path {pair}: {cause}; check the cabling, VLAN and port security"))
+            }
+        }))
+    }
+}
+
+fn in_family(nic: &Nic, like: IpAddr) -> Option<IpAddr> {
+    nic.ips.iter().copied().find(|ip| ip.is_ipv4() == like.is_ipv4())
+}

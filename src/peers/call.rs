@@ -1,0 +1,287 @@
+//! One call from one pod: find its group, then wait for it or look at it.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::sync::{OnceCell, mpsc, watch};
+
+use super::barrier::{self, Ask, Rule, Verdict};
+use super::enrol::Enrolment;
+use super::group::View;
+use super::local::Membership;
+use super::member::Member;
+use super::record::{self, Record};
+use super::roster::Roster;
+use super::spec::Spec;
+use super::{Code, Event, Refusal, Request, Table, frameworks, reboot};
+use crate::aside::aside;
+use crate::cluster::pods::Pod;
+use crate::cluster::{Failure, Snapshot, Watched};
+use crate::context::Context;
+use crate::nic;
+use crate::sys::process::Process;
+
+/// How long a Service may be missing. Controllers and `kubectl apply` can make it just after the pod.
+const SERVICE_GRACE: Duration = Duration::from_secs(10);
+/// The pause before a failed step is tried again.
+const RETRY: Duration = Duration::from_millis(500);
+/// How often a wait looks again though nothing has changed, in case its record was taken off the pod.
+const RECHECK: Duration = Duration::from_secs(2);
+/// A watch rests this many times as long as each table took to make.
+const REST: u32 = 4;
+
+/// The peers half of the agent. Cheap to clone.
+#[derive(Clone)]
+pub struct Peers {
+    pub(super) context: Context,
+    pub(super) cluster_id: Arc<OnceCell<String>>,
+    pods: Arc<Watched<Pod>>,
+}
+
+/// A call in progress. Dropping it ends the call, and leaves the pod's NICs whole.
+pub struct Call {
+    pub(super) peers: Peers,
+    pub(super) process: Arc<Process>,
+    uid: String,
+    pods: watch::Receiver<Snapshot<Pod>>,
+    events: mpsc::Sender<Event>,
+    membership: Option<Arc<Membership>>,
+    said: String,
+}
+
+impl Peers {
+    /// Starts to watch this node's pods. It needs no answer from the API server.
+    pub fn start(context: Context) -> Self {
+        let pods = context.cluster.watch_node_pods(&context.node, |mut pod| {
+            let read = [&nic::ANNOTATIONS[..], &frameworks::ANNOTATIONS, &[record::ANNOTATION]];
+            pod.annotations.retain(|key, _| read.iter().any(|keys| keys.contains(&key.as_str())));
+            pod
+        });
+        let (mut snapshots, groups) = (pods.subscribe(), context.groups.clone());
+        tokio::spawn(async move {
+            while snapshots.changed().await.is_ok() {
+                let snapshot = snapshots.borrow_and_update();
+                groups.retain(|uid| snapshot.items.get(uid).is_some_and(|pod| !pod.stage.is_final()));
+            }
+        });
+        tokio::spawn(reboot::mark_stale_records(context.clone(), pods.subscribe()));
+        Self { context, cluster_id: Arc::default(), pods: Arc::new(pods) }
+    }
+
+    /// This node's pods, so that the agent needs only one watch on them.
+    pub fn pods(&self) -> watch::Receiver<Snapshot<Pod>> {
+        self.pods.subscribe()
+    }
+
+    /// Opens a call from `process`, which runs in the pod with this UID. Its progress goes to `events`.
+    pub fn call(&self, uid: String, process: Arc<Process>, events: mpsc::Sender<Event>) -> Call {
+        let pods = self.pods.subscribe();
+        Call { peers: self.clone(), process, uid, pods, events, membership: None, said: String::new() }
+    }
+}
+
+impl Call {
+    /// Configures the pod's planes, and gives the table once the barrier opens.
+    pub async fn wait(mut self, request: Request) -> Result<Table, Refusal> {
+        let (pod, mut ask) = self.begin(&request, Rule::of(&request)).await?;
+        if request.no_barrier && request.service.is_none() && pod.subdomain.is_none() {
+            let record = Enrolment::new(&mut self, &ask.planes).await?.record;
+            let member = Member { ips: record.ips.clone(), record: Some(record), ..Member::new((*pod).clone(), None) };
+            return Ok(barrier::alone(&pod.namespace, member, &ask.planes));
+        }
+        let mut views = self.join(&pod, &request).await?;
+        // Before any NIC is made, so that a call that can never pass changes nothing.
+        let (roster, _) = self.roster(&mut views).await?;
+        let first = ask.clone();
+        aside(move || first.check_possible(&roster)).await?;
+        let mut enrolment = Enrolment::new(&mut self, &ask.planes).await?;
+        loop {
+            enrolment.refresh(&mut self).await?;
+            ask.record = Some(enrolment.record.clone());
+            let (roster, trouble) = self.roster(&mut views).await?;
+            let reason = match (judge(&ask, &roster).await?, trouble) {
+                (Verdict::Wait(reason), Some(trouble)) => format!("{reason}; {trouble}"),
+                // A roster that may be stale opens no barrier.
+                (Verdict::Wait(reason), None) | (Verdict::Open(_), Some(reason)) => reason,
+                (Verdict::Open(quorum), None) => match enrolment.pass(&self, &ask, &quorum).await? {
+                    Ok(()) => return Ok(aside(move || quorum.table(&roster, &ask.planes)).await),
+                    Err(reason) => {
+                        self.say(format!("{} of {}; {reason}", quorum.members.len(), roster.seats.len())).await;
+                        let _ = tokio::time::timeout(RETRY, views.changed()).await;
+                        continue;
+                    }
+                },
+            };
+            self.say(reason).await;
+            let _ = tokio::time::timeout(RECHECK, views.changed()).await;
+        }
+    }
+
+    /// Gives the live peers as they are now. With `follow`, it sends each new table as an event and never returns one.
+    pub async fn look(mut self, mut request: Request, follow: bool) -> Result<Table, Refusal> {
+        if request.planes.is_empty() {
+            // Else files that a wait wrote with plane addresses would be rewritten with primary ones.
+            request
+                .planes
+                .extend(Record::of(&*self.first_sight().await).into_iter().flat_map(|it| it.planes.into_keys()));
+        }
+        let (pod, ask) = self.begin(&request, Rule::Look).await?;
+        let mut views = self.join(&pod, &request).await?;
+        let mut last: Option<Arc<Table>> = None;
+        loop {
+            let (roster, trouble) = self.roster(&mut views).await?;
+            match (judge(&ask, &roster).await?, trouble) {
+                // A roster that may be stale gives no table.
+                (_, Some(reason)) | (Verdict::Wait(reason), None) => self.say(reason).await,
+                (Verdict::Open(quorum), None) => {
+                    self.stop_waiting();
+                    let (planes, started) = (ask.planes.clone(), Instant::now());
+                    let changed;
+                    (last, changed) = aside(move || {
+                        let table = quorum.table(&roster, &planes);
+                        if last.as_deref() == Some(&table) {
+                            (last, None)
+                        } else {
+                            (Some(table.clone().into()), Some(table))
+                        }
+                    })
+                    .await;
+                    let rest = started.elapsed() * REST;
+                    match changed {
+                        Some(table) if !follow => return Ok(table),
+                        Some(table) => self.send(Event::Peers { table: table.into() }).await,
+                        None => {}
+                    }
+                    tokio::time::sleep(rest).await;
+                }
+            }
+            loop {
+                tokio::select! {
+                    changed = views.changed() => break changed.map_err(|_| gone())?,
+                    Ok(()) = self.pods.changed() => self.check_pod()?,
+                }
+            }
+        }
+    }
+
+    /// The calling pod, as the API last showed it.
+    pub(super) fn pod(&self) -> Result<Arc<Pod>, Refusal> {
+        self.pods.borrow().items.get(&self.uid).cloned().ok_or_else(gone)
+    }
+
+    /// Ends the call if its pod has gone, or now means another group by the same request.
+    fn check_pod(&self) -> Result<(), Refusal> {
+        let pod = self.pod()?;
+        if self.membership.as_ref().is_some_and(|it| it.group.spec.is_outdated_for(&pod)) {
+            return Err(Code::Busy.because("this pod has a new owner; call again"));
+        }
+        Ok(())
+    }
+
+    /// Says why a step failed, and returns when it is worth another try.
+    pub(super) async fn pause(&mut self, reason: String) {
+        self.say(reason).await;
+        let _ = tokio::time::timeout(RETRY, self.pods.changed()).await;
+    }
+
+    async fn begin(&mut self, request: &Request, rule: Rule) -> Result<(Arc<Pod>, Ask), Refusal> {
+        request.validate()?;
+        let (pod, config) = (self.first_sight().await, self.peers.context.config());
+        let planes = nic::open_planes(&config, &pod.namespace, &request.planes)?;
+        let planes = planes.into_iter().map(|plane| plane.name.clone()).collect();
+        Ok((pod, Ask { uid: self.uid.clone(), planes, rule, record: None }))
+    }
+
+    async fn first_sight(&mut self) -> Arc<Pod> {
+        loop {
+            if let Ok(pod) = self.pod() {
+                return pod;
+            }
+            let (error, node) = (self.pods.borrow().error.clone(), &self.peers.context.node);
+            let reason = match error {
+                Some(error) => format!("cannot watch the pods of node {node} at the API server: {error}"),
+                None => format!("the API server does not show this pod on node {node} yet"),
+            };
+            self.pause(reason).await;
+        }
+    }
+
+    async fn join(&mut self, pod: &Pod, request: &Request) -> Result<watch::Receiver<View>, Refusal> {
+        let Some(service) = request.service.as_ref().or(pod.subdomain.as_ref()) else {
+            let fix = "pass --service, with a Service that selects its group";
+            return Err(Code::NoService.because(format!("pod {} has no spec.subdomain; {fix}", pod.name)));
+        };
+        let (context, started) = (self.peers.context.clone(), Instant::now());
+        let selects = loop {
+            match context.cluster.service_selector(&pod.namespace, service).await {
+                Ok(selects) => break selects,
+                Err(error) if error.failure == Failure::NotFound => {
+                    let missing = format!("Service {}/{service} does not exist", pod.namespace);
+                    if started.elapsed() > SERVICE_GRACE {
+                        let fix = "create a headless Service that selects the group, or name another with --service";
+                        return Err(Code::NoService.because(format!("{missing}; {fix}")));
+                    }
+                    self.say(missing).await;
+                }
+                Err(error) => self.say(error.to_string()).await,
+            }
+            tokio::time::sleep(RETRY).await;
+        };
+        let pod = self.pod()?;
+        let membership = context.groups.join(&context.cluster, &pod, Spec::new(&pod, request, service, &selects)?)?;
+        Ok(self.membership.insert(membership).group.view.clone())
+    }
+
+    /// The newest roster, once there is one, and why it may be stale.
+    async fn roster(&mut self, views: &mut watch::Receiver<View>) -> Result<(Arc<Roster>, Option<String>), Refusal> {
+        loop {
+            self.check_pod()?;
+            let View { roster, trouble } = views.borrow_and_update().clone();
+            match (roster, trouble) {
+                (Some(roster), trouble) => return Ok((roster?, trouble)),
+                (None, Some(trouble)) => self.say(trouble).await,
+                (None, None) => {}
+            }
+            if tokio::time::timeout(RECHECK, views.changed()).await.is_err() && views.borrow().trouble.is_none() {
+                self.say("the API server has not listed the group yet".into()).await;
+            }
+        }
+    }
+
+    async fn say(&mut self, message: String) {
+        if self.said != message {
+            self.said.clone_from(&message);
+            self.send(Event::Waiting { message }).await;
+        }
+    }
+
+    async fn send(&mut self, event: Event) {
+        if let Some(membership) = &self.membership {
+            membership.set_waiting(Some(self.said.clone()).filter(|said| !said.is_empty()));
+        }
+        // If the caller has hung up, this whole call is about to be dropped.
+        let _ = self.events.send(event).await;
+    }
+
+    fn stop_waiting(&mut self) {
+        if let Some(membership) = self.membership.as_ref().filter(|_| !self.said.is_empty()) {
+            membership.set_waiting(None);
+        }
+        self.said.clear();
+    }
+}
+
+impl Drop for Call {
+    fn drop(&mut self) {
+        self.stop_waiting();
+    }
+}
+
+async fn judge(ask: &Ask, roster: &Arc<Roster>) -> Result<Verdict, Refusal> {
+    let (ask, roster) = (ask.clone(), roster.clone());
+    aside(move || ask.judge(&roster)).await
+}
+
+fn gone() -> Refusal {
+    Code::Gone.because("the calling pod has been deleted")
+}

@@ -1,0 +1,148 @@
+//! What the agent keeps for the pods of its own node. All of it goes with the pod.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+
+use super::group::Group;
+use super::record::Record;
+use super::roster::Seat;
+use super::spec::Spec;
+use super::{Code, Refusal};
+use crate::cluster::Cluster;
+use crate::cluster::pods::Pod;
+
+/// The groups that are kept for one pod. One more pushes out the one that it joined first.
+const GROUPS_PER_POD: usize = 4;
+/// A pod may start this many groups at once, and then one every `START_INTERVAL`. Each start lists a whole group.
+const STARTS: u32 = 4;
+const START_INTERVAL: Duration = Duration::from_secs(5);
+
+/// The groups that have a pod on this node. Cheap to clone.
+#[derive(Clone, Default)]
+pub struct Groups(Arc<Mutex<HashMap<String, Local>>>);
+
+/// One group, for `belay status`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GroupStatus {
+    /// Its name, as in `peers.json`.
+    pub group: String,
+    /// Its number of ranks, if known.
+    pub size: Option<u32>,
+    /// How many ranks have a live pod that has called.
+    pub present: u32,
+    /// Its pods on this node.
+    pub pods: Vec<String>,
+    /// What one of those pods waits for, if any does.
+    pub waiting: Option<String>,
+}
+
+#[derive(Default)]
+struct Local {
+    name: String,
+    memberships: Vec<Arc<Membership>>,
+    record: Arc<tokio::sync::Mutex<Option<Record>>>,
+    /// When its starts so far would have been made, had they kept to the rate.
+    paid_until: Option<Instant>,
+}
+
+/// One local pod in one group.
+pub(super) struct Membership {
+    pub group: Arc<Group>,
+    waiting: Mutex<Option<String>>,
+}
+
+impl Groups {
+    /// Every local group, by name. It makes no call to the API server.
+    pub fn list(&self) -> Vec<GroupStatus> {
+        let mut groups = BTreeMap::new();
+        for local in lock(&self.0).values() {
+            for membership in &local.memberships {
+                let group = &membership.group;
+                let status = groups.entry((group.spec.name(), Arc::as_ptr(group))).or_insert_with(|| status(group));
+                status.pods.push(local.name.clone());
+                status.pods.sort_unstable();
+                status.waiting = status.waiting.take().or_else(|| lock(&membership.waiting).clone());
+            }
+        }
+        groups.into_values().collect()
+    }
+
+    /// Puts `pod` in the group that `spec` names, and starts that group if no local pod is in it yet.
+    pub(super) fn join(&self, cluster: &Cluster, pod: &Pod, spec: Spec) -> Result<Arc<Membership>, Refusal> {
+        let mut pods = lock(&self.0);
+        let mut all = pods.values().flat_map(|local| &local.memberships);
+        let running = all.find(|it| *it.group.spec == spec).map(|it| it.group.clone());
+        let local = pods.entry(pod.uid.clone()).or_default();
+        local.name.clone_from(&pod.name);
+        local.memberships.retain(|it| !it.group.spec.is_outdated_for(pod));
+        let group = match running {
+            Some(group) => group,
+            None => local.pay_for_start(Instant::now()).map(|()| Arc::new(Group::start(cluster, spec)))?,
+        };
+        if let Some(membership) = local.memberships.iter().find(|it| Arc::ptr_eq(&it.group, &group)) {
+            return Ok(membership.clone());
+        }
+        if local.memberships.len() == GROUPS_PER_POD {
+            local.memberships.remove(0);
+        }
+        let membership = Arc::new(Membership { group, waiting: Mutex::default() });
+        local.memberships.push(membership.clone());
+        Ok(membership)
+    }
+
+    /// The newest record of the pod, behind the lock that orders its writes.
+    pub(crate) fn record(&self, uid: &str) -> Arc<tokio::sync::Mutex<Option<Record>>> {
+        lock(&self.0).entry(uid.to_owned()).or_default().record.clone()
+    }
+
+    /// Forgets every pod whose UID `keep` turns down, and with the last pod of a group, the group.
+    pub(super) fn retain(&self, keep: impl Fn(&str) -> bool) {
+        lock(&self.0).retain(|uid, _| keep(uid));
+    }
+}
+
+impl Local {
+    fn pay_for_start(&mut self, now: Instant) -> Result<(), Refusal> {
+        let paid_until = self.paid_until.map_or(now, |until| until.max(now)) + START_INTERVAL;
+        if paid_until > now + START_INTERVAL * STARTS {
+            let limit = format!("a pod may start {STARTS} at once, and then one every {START_INTERVAL:?}");
+            return Err(Code::Busy.because(format!("too many new groups: {limit}")));
+        }
+        self.paid_until = Some(paid_until);
+        Ok(())
+    }
+}
+
+impl Membership {
+    pub fn set_waiting(&self, reason: Option<String>) {
+        *lock(&self.waiting) = reason;
+    }
+}
+
+fn status(group: &Group) -> GroupStatus {
+    let mut status = GroupStatus { group: group.spec.name(), ..GroupStatus::default() };
+    if let Some(Ok(roster)) = &group.view.borrow().roster {
+        let present = roster.seats.iter().filter(|seat| matches!(seat, Seat::Live(pod) if pod.record.is_some()));
+        (status.size, status.present) = (roster.size, present.count() as u32);
+    }
+    status
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pod_starts_four_groups_at_once_and_then_one_every_five_seconds() {
+        let (mut local, now) = (Local::default(), Instant::now());
+        let mut started = |at| (0..50).filter(|_| local.pay_for_start(now + Duration::from_secs(at)).is_ok()).count();
+        assert_eq!([0, 4, 5, 600].map(&mut started), [4, 0, 1, 4]);
+    }
+}

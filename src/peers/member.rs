@@ -1,0 +1,64 @@
+//! The little that a group keeps of each of its pods.
+
+use std::net::IpAddr;
+
+use super::frameworks::Position;
+use super::record::Record;
+use crate::cluster::pods::{Pod, Stage};
+
+/// A pod that the group's selector picks, of the caller's job and attempt.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Member {
+    pub uid: String,
+    pub name: String,
+    pub host: String,
+    pub node: String,
+    pub ips: Vec<IpAddr>,
+    pub created: i64,
+    /// The UID of the object that controls it.
+    pub controller: String,
+    pub terminating: bool,
+    pub stage: Stage,
+    /// Where its labels put it, if they say.
+    pub position: Option<Position>,
+    /// Where its framework puts it, if it is of the caller's job. It tells attempts apart under any ranking.
+    pub in_job: Option<Position>,
+    pub record: Option<Record>,
+}
+
+impl Member {
+    pub fn new(pod: Pod, position: Option<Position>) -> Self {
+        let record = Record::of(&pod);
+        let hostname = pod.hostname.unwrap_or_else(|| pod.name.clone());
+        Self {
+            host: pod.subdomain.map_or_else(|| hostname.clone(), |subdomain| format!("{hostname}.{subdomain}")),
+            ips: record.as_ref().map_or(pod.ips, |record| record.ips.clone()),
+            uid: pod.uid,
+            name: pod.name,
+            node: pod.node.unwrap_or_default(),
+            created: pod.created,
+            controller: pod.controller.map(|controller| controller.uid).unwrap_or_default(),
+            terminating: pod.terminating,
+            stage: pod.stage,
+            position,
+            in_job: None,
+            record,
+        }
+    }
+
+    /// The digest with which it passed the barrier.
+    pub fn released(&self) -> Option<&str> {
+        self.record.as_ref()?.released.as_deref()
+    }
+
+    /// The first of `planes` that it has not recorded.
+    pub fn lacks<'a>(&self, planes: &'a [String]) -> Option<&'a String> {
+        planes.iter().find(|plane| !self.record.as_ref().is_some_and(|record| record.planes.contains_key(*plane)))
+    }
+
+    /// Orders by name, with `train-2` before `train-10`.
+    pub fn name_order(&self) -> (&str, usize, &str) {
+        let (stem, number) = self.name.split_at(self.name.trim_end_matches(|it: char| it.is_ascii_digit()).len());
+        (stem, number.len(), number)
+    }
+}

@@ -1,0 +1,142 @@
+//! Which group a call means.
+
+use std::collections::BTreeMap;
+
+use super::frameworks::{Job, Layout, Part, Position};
+use super::member::Member;
+use super::selector::Selector;
+use super::{Code, Refusal, Request};
+use crate::cluster::owners::Owner;
+use crate::cluster::pods::Pod;
+
+/// Names one group. Local pods whose calls come to the same spec share one set of watches.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Spec {
+    pub namespace: String,
+    pub service: String,
+    /// The Service's selector, narrowed by the call's and by the framework.
+    pub selector: Selector,
+    /// The caller's job, if a framework knows it. Its other attempts are left out under any ranking.
+    job: Option<Job>,
+    pub ranking: Ranking,
+    /// The size that the call gave.
+    pub size: Option<u32>,
+}
+
+/// Where ranks come from.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Ranking {
+    Framework,
+    /// The number in this label.
+    Label(String),
+    /// The order of the pods' names.
+    Name,
+}
+
+impl Spec {
+    /// The group that `pod` means by `request`, given what `service` selects.
+    pub fn new(
+        pod: &Pod,
+        request: &Request,
+        service: &str,
+        selects: &BTreeMap<String, String>,
+    ) -> Result<Self, Refusal> {
+        let (namespace, name) = (&pod.namespace, &pod.name);
+        let not_selected = |why: String| {
+            Err(Code::NotSelected.because(format!("Service {namespace}/{service} does not select pod {name}: {why}")))
+        };
+        if selects.is_empty() {
+            return not_selected("it has no selector".into());
+        }
+        if let Some((key, _)) = selects.iter().find(|(key, value)| pod.labels.get(*key) != Some(value)) {
+            return not_selected(format!("the pod's label {key} is not what the Service's selector asks for"));
+        }
+        let narrow = Selector::parse(request.selector.as_deref().unwrap_or_default())?;
+        if !narrow.matches(&pod.labels) {
+            return Err(Code::NotSelected.because(format!("--selector {narrow} does not select pod {name} itself")));
+        }
+        let job = Job::of(pod);
+        let ranking = match (&request.rank_label, &job) {
+            (Some(label), _) => Ranking::Label(label.clone()),
+            // Whole tasks can be counted in the owner. What any other selector leaves cannot.
+            (None, Some(job)) if narrow.is_only_about(job.framework.task_label) => Ranking::Framework,
+            (None, _) => Ranking::Name,
+        };
+        let part = job.as_ref().and_then(|job| job.claim.part.as_ref()).filter(|_| ranking == Ranking::Framework);
+        let selector = narrow.and(selects).and(part.map(|part| part.label.clone()));
+        let (namespace, service) = (namespace.clone(), service.to_owned());
+        let spec = Self { namespace, service, selector, job, ranking, size: request.size };
+        spec.check_rank(pod)?;
+        Ok(spec)
+    }
+
+    /// The job whose owner gives the ranks and the size.
+    pub fn job(&self) -> Option<&Job> {
+        self.job.as_ref().filter(|_| self.ranking == Ranking::Framework)
+    }
+
+    /// The job whose owner is watched: for the ranks, or else for its restarts alone.
+    pub fn watched_job(&self) -> Option<&Job> {
+        self.job().or(self.job.as_ref().filter(|job| job.owner_counts_restarts()))
+    }
+
+    /// The caller's group in a LeaderWorkerSet, under any ranking.
+    pub fn part(&self) -> Option<&Part> {
+        self.job.as_ref()?.claim.part.as_ref()
+    }
+
+    /// Whether another job has adopted `pod` since it asked for this group. An orphan still waits for that.
+    pub fn is_outdated_for(&self, pod: &Pod) -> bool {
+        Job::of(pod).is_some_and(|job| Some(&job) != self.job.as_ref())
+    }
+
+    /// The group's name in `peers.json`.
+    pub fn name(&self) -> String {
+        match self.job().and_then(|job| job.claim.part.as_ref()) {
+            Some(part) => format!("{}/{}/{}", self.namespace, self.service, part.label.1),
+            None => format!("{}/{}", self.namespace, self.service),
+        }
+    }
+
+    /// What the group keeps of a pod that its selector picked, if that pod is one of its own.
+    pub fn member(&self, pod: Pod) -> Option<Member> {
+        let belongs = match self.job() {
+            Some(job) => job.includes(&pod),
+            None => !self.job.as_ref().is_some_and(|job| job.is_other_attempt(&pod)),
+        };
+        let position = self.position(&pod);
+        let in_job = self.job.as_ref().filter(|job| job.is_same_group(&pod)).and_then(|job| job.position(&pod));
+        belongs.then(|| Member { in_job, ..Member::new(pod, position) })
+    }
+
+    /// The part of the owner's job that the selector leaves.
+    pub fn layout(&self, owner: &Owner) -> Layout {
+        let Some(job) = self.watched_job() else { return Layout::default() };
+        let mut layout = job.layout(owner);
+        // The roster refuses a job with too many tasks.
+        if let (Some(label), Ranking::Framework, Ok(())) =
+            (job.framework.task_label, &self.ranking, layout.check_tasks())
+        {
+            layout.narrow(|task| self.selector.admits(label, task));
+        }
+        layout
+    }
+
+    fn position(&self, pod: &Pod) -> Option<Position> {
+        match &self.ranking {
+            Ranking::Framework => self.job()?.position(pod),
+            Ranking::Label(label) => Some(Position::new("", pod.labels.get(label)?.parse().ok()?)),
+            Ranking::Name => None,
+        }
+    }
+
+    fn check_rank(&self, pod: &Pod) -> Result<(), Refusal> {
+        let lack = match (&self.ranking, self.job()) {
+            _ if self.position(pod).is_some() => return Ok(()),
+            (Ranking::Label(label), _) => format!("its label {label} is missing or not a number"),
+            (_, Some(job)) => format!("it lacks the index labels of {job}; pass --rank-label and --size"),
+            _ => return Ok(()),
+        };
+        Err(Code::NoRank.because(format!("pod {} has no rank: {lack}", pod.name)))
+    }
+}

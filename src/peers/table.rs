@@ -1,0 +1,69 @@
+//! The peer table: what `peers.json` holds.
+
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::nic::Nics;
+
+/// A group, as one of its pods sees it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Table {
+    /// The format's version. Fields may be added without a new one.
+    pub version: u32,
+    /// `NAMESPACE/SERVICE`, and then the group's index in a LeaderWorkerSet.
+    pub group: String,
+    /// The number of ranks, present or not.
+    pub size: u32,
+    /// The caller's rank. An MPI launcher that is no worker has none.
+    pub rank: Option<u32>,
+    /// The same for all who see the same membership.
+    pub digest: String,
+    /// The planes that were asked for, in that order.
+    #[serde(default)]
+    pub planes: Vec<String>,
+    /// The framework that gave the ranks.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub framework: Option<String>,
+    /// The job's tasks, in the order of their ranks.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tasks: Vec<String>,
+    /// Processes for each pod, where the framework says.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub slots: Option<u32>,
+    /// The NICs of a caller that has no rank, and so is not in `peers`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub own: Option<Nics>,
+    /// The ranks that are present, in order.
+    pub peers: Vec<Peer>,
+}
+
+/// One pod of a group.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Peer {
+    /// Its rank, from 0.
+    pub rank: u32,
+    /// Its name.
+    pub pod: String,
+    /// Its UID.
+    pub uid: String,
+    /// `HOSTNAME.SUBDOMAIN`, or the bare host name of a pod with no subdomain.
+    pub host: String,
+    /// Its node.
+    pub node: String,
+    /// Its primary address.
+    pub ip: IpAddr,
+    /// Its primary address in each family.
+    #[serde(default)]
+    pub ips: Vec<IpAddr>,
+    /// Its task, in a job that has tasks.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub task: Option<String>,
+    /// Its NIC on each plane that was asked for.
+    pub planes: Nics,
+}
+
+impl Table {
+    /// The version that this release writes.
+    pub const VERSION: u32 = 1;
+}

@@ -1,0 +1,12 @@
+//! NICs against the real kernel, in network namespaces that each test makes for itself. Needs root.
+
+mod adopt;
+mod cni;
+mod host;
+mod macvlan;
+mod net;
+mod parents;
+mod preflight;
+mod refusals;
+mod routing;
+mod upkeep;

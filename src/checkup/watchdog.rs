@@ -1,0 +1,74 @@
+//! The watchdog, from what sysfs says. Opening it would start it.
+
+use super::{Finding, Level};
+use crate::config::{Fencing, Mode};
+use crate::keeper::device;
+use crate::protocol::order::{Duty, FaultKind};
+use crate::sys::host::Host;
+use crate::sys::watchdog::Facts;
+
+const CHECK: &str = "watchdog";
+
+/// `keeper` is the duty of this node's keeper, if one answers.
+pub(super) fn check(fencing: &Fencing, host: &Host, keeper: Option<Duty>) -> Vec<Finding> {
+    let path = fencing.watchdog.display().to_string();
+    let mut found = match device::inspect(host, &fencing.watchdog) {
+        Ok(facts) => judge(&path, &facts, keeper.is_some_and(|duty| duty != Duty::Idle)),
+        Err(fault) if fault.kind == FaultKind::Missing && fencing.load_softdog => {
+            vec![softdog(format!("there is no {path}, so softdog is loaded when the node arms"))]
+        }
+        Err(fault) => vec![Finding::from_error(CHECK, &fault.message, "correct that, or set fencing.watchdog")],
+    };
+    for finding in found.iter_mut().filter(|it| it.level == Level::Fail && fencing.mode == Mode::Observe) {
+        finding.level = Level::Warn;
+        finding.message += " (observe mode needs no watchdog)";
+    }
+    found
+}
+
+fn judge(path: &str, facts: &Facts, ours: bool) -> Vec<Finding> {
+    let name = facts.identity.as_ref().map_or(path.into(), |identity| format!("{path} ({identity})"));
+    let mut found = Vec::new();
+    if facts.active == Some(true) && !ours {
+        let fix = "if systemd holds it, set RuntimeWatchdogSec=off, or name another device in fencing.watchdog";
+        found.push(Finding::fail(CHECK, format!("{name} is running for another program"), fix));
+    }
+    if facts.magic_close.is_none() && facts.nowayout != Some(true) {
+        let message = format!("sysfs does not say whether {path} is a watchdog that keeps running when it is closed");
+        found.push(Finding::warn(CHECK, message, "arm one node first, and read `belay status` there"));
+    }
+    if facts.nowayout == Some(true) {
+        let message = format!("{name} cannot be stopped: once armed, the node resets if Belay is removed");
+        found.push(Finding::warn(CHECK, message, "load its driver with nowayout=0, or drain before an uninstall"));
+    }
+    if facts.identity.as_deref() == Some("Software Watchdog") {
+        found.push(softdog(format!("{path} is softdog")));
+    }
+    if found.is_empty() {
+        let state = if ours { "is held by Belay's keeper" } else { "is free, and keeps running when it is closed" };
+        found.push(Finding::ok(CHECK, format!("{name} {state}")));
+    }
+    found
+}
+
+fn softdog(what: String) -> Finding {
+    let message = format!("{what}, which cannot reset a hung kernel or a paused machine");
+    Finding::warn(CHECK, message, "use the machine's or the hypervisor's watchdog if there is one")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_running_watchdog_fails_unless_it_is_ours_and_doubtful_ones_warn() {
+        let good = Facts { magic_close: Some(true), ..Facts::default() };
+        let level = |facts: Facts, ours| judge("/dev/w", &facts, ours)[0].level;
+        assert_eq!(level(good.clone(), false), Level::Ok);
+        assert_eq!(level(Facts { active: Some(true), ..good.clone() }, true), Level::Ok);
+        assert_eq!(level(Facts { active: Some(true), ..good.clone() }, false), Level::Fail);
+        assert_eq!(level(Facts { nowayout: Some(true), ..good.clone() }, false), Level::Warn);
+        assert_eq!(level(Facts { identity: Some("Software Watchdog".into()), ..good }, false), Level::Warn);
+        assert_eq!(level(Facts::default(), false), Level::Warn);
+    }
+}

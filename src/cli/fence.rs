@@ -1,0 +1,149 @@
+//! `belay fence`: an operator's request that a node reset itself (rule 9).
+//!
+//! On the node it goes through the keeper's socket, which only root can open and no pod is given. From
+//! elsewhere it is an annotation on the Node, so it takes the right to change Nodes.
+
+use std::io::{IsTerminal, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context as _, bail, ensure};
+use tokio::time::{sleep, timeout};
+
+use super::output::print;
+use crate::cluster::Cluster;
+use crate::cluster::nodes::FENCE_REQUEST;
+use crate::keeper::control::{Link, Request};
+use crate::protocol::agent::REQUEST_LIFE;
+use crate::protocol::ids::NodeName;
+use crate::protocol::message::Ground;
+use crate::protocol::order::{Duty, Order};
+use crate::protocol::record::{Outcome, Record, State};
+
+const POLL: Duration = Duration::from_millis(200);
+const NOT_GRANTED: &str =
+    "no guardian granted the request, so it is withdrawn; the Node's Events say whether the budget is spent";
+
+#[derive(clap::Args)]
+#[command(after_help = "The node must be armed. Its pods are killed without notice, and it resets. \
+                        A guardian must grant the request, within fencing.budget.")]
+pub struct Args {
+    /// The node to fence through the API server [default: this one, as root]
+    node: Option<String>,
+    /// Do not ask for confirmation
+    #[arg(long, short)]
+    yes: bool,
+    /// Withdraw the request if it is not granted within this time; at most 1m
+    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = humantime::parse_duration)]
+    timeout: Duration,
+    /// Credentials for the API server
+    #[arg(long, value_name = "FILE", requires = "node")]
+    kubeconfig: Option<PathBuf>,
+    /// The folder of this node's keeper
+    #[arg(long, value_name = "DIR", default_value = crate::keeper::DEFAULT_DIR, env = "BELAY_KEEPER_DIR")]
+    keeper_dir: PathBuf,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+    ensure!(args.timeout <= REQUEST_LIFE, "--timeout is at most {}", humantime::format_duration(REQUEST_LIFE));
+    match &args.node {
+        Some(node) => through_the_api(&args, node.as_str().into()).await?,
+        None => on_this_node(&args).await?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+async fn on_this_node(args: &Args) -> anyhow::Result<()> {
+    let link = Link::new(&args.keeper_dir);
+    let tell = async |order| link.call(&Request::Order(order)).await.map(|reply| reply.report);
+    let report = tell(Order::Report).await.context("run this as root on the node, or name a node")?;
+    let armed = report.identity.filter(|_| report.duty == Duty::Armed);
+    let me = armed.context("this node is not armed, so it cannot be fenced; `belay status` says why")?;
+    confirm(args, &me.ward.name)?;
+    // The plea lapses within seconds if this command is killed.
+    let plead = async {
+        while !tell(Order::Plead(Ground::Operator)).await.is_ok_and(|report| matches!(report.duty, Duty::Halted(_))) {
+            sleep(POLL).await;
+        }
+    };
+    if !ends_in_time(args.timeout, plead).await {
+        let report = tell(Order::Withdraw(Ground::Operator)).await?;
+        ensure!(matches!(report.duty, Duty::Halted(_)), NOT_GRANTED);
+    }
+    print(&format!("granted: {} resets within {:?}", me.ward.name, report.timing.watchdog()))?;
+    Ok(())
+}
+
+async fn through_the_api(args: &Args, name: NodeName) -> anyhow::Result<()> {
+    let cluster = Cluster::connect(args.kubeconfig.as_deref()).await?;
+    let node = cluster.node(&name).await?.with_context(|| format!("there is no node {name}"))?;
+    let record = cluster.lease(&name).await?.and_then(|lease| lease.record);
+    let record = record.with_context(|| format!("{name} has no Belay agent, or one of another protocol version"))?;
+    match (record.state, &record.why) {
+        (State::Armed, _) => confirm(args, &name)?,
+        (State::Fenced, _) => bail!("{name} is fenced already"),
+        (State::Unarmed, why) => {
+            bail!("{name} is not armed: {}", why.as_ref().map_or("no reason given", |why| &why.message))
+        }
+    }
+    cluster.annotate_node(&node, FENCE_REQUEST, Some(record.boot.as_str())).await?;
+    let has_slot =
+        async || cluster.ledger().await.is_ok_and(|ledger| ledger.slots.iter().any(|slot| slot.boot == record.boot));
+    let granted = async {
+        while !has_slot().await {
+            sleep(POLL).await;
+        }
+    };
+    if !ends_in_time(args.timeout, granted).await {
+        cluster.annotate_node(&node, FENCE_REQUEST, None).await.context("the request stands for up to a minute")?;
+        // A grant may cross the withdrawal.
+        sleep(POLL * 5).await;
+        ensure!(has_slot().await, NOT_GRANTED);
+    }
+    print(&format!("granted: {name} resets within {:?}", record.timing.watchdog()))?;
+    let limit = record.timing.certain_death() * 2 + Duration::from_secs(30);
+    let outcome = timeout(limit, outcome(&cluster, &record)).await;
+    match outcome.with_context(|| format!("{name} is not proven to be down after {limit:.0?}; see its Events"))? {
+        Outcome::FailedOver => print(&format!("{name} is tainted, and its pods are deleted"))?,
+        Outcome::Superseded => print(&format!("{name} has reset and booted again"))?,
+    }
+    Ok(())
+}
+
+async fn outcome(cluster: &Cluster, armed: &Record) -> Outcome {
+    loop {
+        if let Some(record) = cluster.lease(&armed.node).await.ok().flatten().and_then(|lease| lease.record) {
+            let outcome =
+                record.fence.as_ref().filter(|fence| fence.boot == armed.boot).and_then(|fence| fence.outcome);
+            if let Some(outcome) = outcome.or((record.boot != armed.boot).then_some(Outcome::Superseded)) {
+                return outcome;
+            }
+        }
+        sleep(POLL).await;
+    }
+}
+
+/// False if the time runs out, or the operator presses Ctrl-C.
+async fn ends_in_time(limit: Duration, work: impl Future<Output = ()>) -> bool {
+    tokio::select! {
+        result = timeout(limit, work) => result.is_ok(),
+        _ = tokio::signal::ctrl_c() => false,
+    }
+}
+
+fn confirm(args: &Args, node: &NodeName) -> anyhow::Result<()> {
+    if args.yes {
+        return Ok(());
+    }
+    ensure!(
+        std::io::stdin().is_terminal(),
+        "fencing {node} needs a confirmation; run this in a terminal, or pass --yes"
+    );
+    eprint!("This resets {node} at once and kills its pods. Type the node's name to go on: ");
+    std::io::stderr().flush()?;
+    let mut answer = String::new();
+    std::io::stdin().read_line(&mut answer)?;
+    ensure!(answer.trim() == node.as_str(), "not confirmed; nothing was done");
+    Ok(())
+}

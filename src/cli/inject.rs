@@ -1,0 +1,84 @@
+//! `belay inject`: prints a manifest with the `belay wait` init container and its volumes added.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Context;
+
+use super::group::{Barrier, Which, log, print};
+use crate::api::{DEFAULT_SOCKET, csi};
+use crate::config;
+use crate::peers::inject::{self, Injection};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The manifest, in YAML or JSON, with any number of documents; - reads standard input
+    #[arg(long, short, value_name = "FILE")]
+    filename: PathBuf,
+    /// Belay's image [default: the one that daemonset/ named when this was built]
+    #[arg(long, value_name = "IMAGE", env = "BELAY_IMAGE")]
+    image: Option<String>,
+    /// Where every container finds peers.json, the hostfiles and env
+    #[arg(long, value_name = "DIR", default_value = "/etc/peers")]
+    out: String,
+    #[command(flatten)]
+    which: Which,
+    #[command(flatten)]
+    barrier: Barrier,
+    /// How long the init container waits; 0 is for ever [default: 10m]
+    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    timeout: Option<Duration>,
+}
+
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    args.barrier.request(&args.which).validate()?;
+    anyhow::ensure!(args.out.starts_with('/'), "--out must be an absolute path, not {:?}", args.out);
+    let injection = Injection {
+        image: args.image.clone().or_else(inject::default_image).context("pass --image, with Belay's image")?,
+        flags: flags(&args),
+        out: args.out,
+        driver: csi::DRIVER,
+        socket_folder: DEFAULT_SOCKET.rsplit_once('/').unwrap_or_default().0.to_owned(),
+    };
+    let (name, manifest) = match args.filename == Path::new("-") {
+        true => ("standard input".into(), read(std::io::stdin())),
+        false => (args.filename.display().to_string(), File::open(&args.filename).map_err(Into::into).and_then(read)),
+    };
+    let manifest = manifest.with_context(|| format!("cannot read {name}"))?;
+    let (manifest, warnings) = injection.apply(&manifest).with_context(|| format!("cannot inject into {name}"))?;
+    warnings.iter().for_each(|warning| log(&format!("warning: {warning}")));
+    print(manifest.strip_suffix('\n').unwrap_or(&manifest))?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Bytes that do not decode are refused, since the manifest is printed again.
+fn read(mut source: impl Read) -> anyhow::Result<String> {
+    let mut bytes = Vec::new();
+    source.read_to_end(&mut bytes)?;
+    let text = match config::utf16(&bytes) {
+        Some(units) => String::from_utf16(&units).ok(),
+        None => String::from_utf8(bytes).ok(),
+    };
+    text.filter(|text| !text.contains('\0')).context("it is neither UTF-8 nor UTF-16 text")
+}
+
+/// The flags that go on to `belay wait`.
+fn flags(args: &Args) -> Vec<String> {
+    let request = args.barrier.request(&args.which);
+    let number = |value: Option<u32>| value.map(|value| value.to_string());
+    let planes = request.planes.into_iter().map(|plane| ("--plane", Some(plane)));
+    let others = [
+        ("--service", request.service),
+        ("--size", number(request.size)),
+        ("--rank-label", request.rank_label),
+        ("--selector", request.selector),
+        ("--min", number(request.min)),
+        ("--slots", number(args.which.slots)),
+        ("--timeout", args.timeout.map(|timeout| humantime::format_duration(timeout).to_string())),
+    ];
+    let pairs = planes.chain(others).filter_map(|(flag, value)| Some([flag.to_owned(), value?]));
+    pairs.flatten().chain(request.no_barrier.then(|| "--no-barrier".into())).collect()
+}

@@ -1,0 +1,85 @@
+//! The `belay` command line, one file a command.
+
+mod agent;
+mod check;
+mod completions;
+mod fence;
+mod group;
+mod inject;
+mod nodes;
+mod output;
+mod peers;
+mod status;
+mod systemd;
+mod wait;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// Peers, secondary NICs, heartbeats and self-fencing for Kubernetes nodes.
+#[derive(Parser)]
+#[command(
+    name = "belay",
+    version,
+    after_help = "Exit codes: 0 on success, 1 on a failure, 2 on bad usage. \
+    The --help of status, nodes and check adds to that."
+)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the node agent
+    Agent(agent::Args),
+    /// In an init container: configure the pod's planes, and wait for its whole group
+    Wait(wait::Args),
+    /// In a pod: show its live peers, once or at every change
+    Peers(peers::Args),
+    /// On a node: show its heartbeats, guardians, permit and groups
+    Status(status::Args),
+    /// Show which nodes are armed, and which could not be failed over now
+    Nodes(nodes::Args),
+    /// Make a node reset itself, so that its pods fail over
+    Fence(fence::Args),
+    /// Test a config, and this node against it
+    Check(check::Args),
+    /// Print a manifest with the `belay wait` init container and its volumes added
+    Inject(inject::Args),
+    /// Print a shell's completion script
+    Completions(completions::Args),
+}
+
+/// Runs the command that the process was given.
+pub fn main() -> ExitCode {
+    let command = Cli::parse().command;
+    match run(command) {
+        Ok(code) => code,
+        Err(error) => {
+            crate::logging::fatal("belay", &error);
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(command: Command) -> anyhow::Result<ExitCode> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(async {
+        match command {
+            Command::Agent(args) => agent::run(args).await,
+            Command::Wait(args) => wait::run(args).await,
+            Command::Peers(args) => peers::run(args).await,
+            Command::Status(args) => status::run(args).await,
+            Command::Nodes(args) => nodes::run(args).await,
+            Command::Fence(args) => fence::run(args).await,
+            Command::Check(args) => check::run(args).await,
+            Command::Inject(args) => inject::run(args),
+            Command::Completions(args) => completions::run(args),
+        }
+    });
+    // A blocking task that hangs on a dead disk must not hold up the exit.
+    runtime.shutdown_background();
+    result
+}

@@ -1,0 +1,43 @@
+//! `belay peers`: shows the pod's live peers, once or at every change.
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use super::group::{GroupArgs, Route, print, stopped};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    group: GroupArgs,
+    /// Keep running: print the table on one line at every change, after rewriting the files of --out
+    #[arg(long, short)]
+    watch: bool,
+    /// Fail if the first table takes longer than this; 0 waits for ever
+    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = humantime::parse_duration)]
+    timeout: Duration,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+    tokio::select! {
+        biased;
+        signal = stopped() => signal.map(|()| if args.watch { ExitCode::SUCCESS } else { ExitCode::FAILURE }),
+        result = show(&args) => result.map(|()| ExitCode::SUCCESS),
+    }
+}
+
+async fn show(args: &Args) -> anyhow::Result<()> {
+    let mut tables = args.group.open(args.group.which.request(), Route::Peers { watch: args.watch })?;
+    let mut table = tables.next(args.timeout).await?;
+    loop {
+        let saved = args.group.save(&table)?;
+        if !args.watch {
+            return if saved { Ok(()) } else { print(&serde_json::to_string_pretty(&table)?) };
+        }
+        print(&serde_json::to_string(&table)?)?;
+        // A restarted agent begins with the table that we have.
+        let last = table.clone();
+        while table == last {
+            table = tables.next(Duration::ZERO).await?;
+        }
+    }
+}

@@ -1,0 +1,5 @@
+//! The agent and its client commands.
+
+fn main() -> std::process::ExitCode {
+    belay::cli::main()
+}

@@ -1,0 +1,89 @@
+//! The Helm chart, against the plain manifests.
+
+use std::collections::BTreeMap;
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+use crate::{repo, succeed, text, tool};
+
+/// Objects by kind, namespace and name.
+type Objects = BTreeMap<String, Value>;
+
+fn objects(yaml: &str) -> Objects {
+    let key = |it: &Value| {
+        let parts = [&it["kind"], &it["metadata"]["namespace"], &it["metadata"]["name"]];
+        parts.iter().filter_map(|part| part.as_str()).collect::<Vec<_>>().join("/")
+    };
+    serde_saphyr::from_multiple::<Value>(yaml).unwrap().into_iter().map(|object| (key(&object), object)).collect()
+}
+
+fn helm(words: &str) -> Command {
+    let mut command = Command::new(tool("helm"));
+    command.args(words.split_whitespace()).arg(repo("daemonset/chart"));
+    command.env("KUBECONFIG", "/dev/null").env_remove("HELM_NAMESPACE");
+    command
+}
+
+fn render(flags: &str) -> Objects {
+    objects(&succeed(&mut helm(&format!("template belay --kube-version 1.30.0 {flags}"))))
+}
+
+fn kustomize(folder: &str) -> Objects {
+    objects(&succeed(Command::new(tool("kubernetes").join("kubectl")).arg("kustomize").arg(repo(folder))))
+}
+
+#[test]
+fn the_default_render_is_the_plain_manifests_and_an_uninstall_keeps_what_disarming_needs() {
+    let (mut chart, mut removed) = (render(""), Vec::new());
+    for (key, object) in &mut chart {
+        let metadata = object["metadata"].as_object_mut().unwrap();
+        if metadata.get("annotations") == Some(&json!({"helm.sh/resource-policy": "keep"})) {
+            metadata.remove("annotations");
+        } else {
+            removed.push(key.clone());
+        }
+    }
+    let plain = kustomize("daemonset");
+    chart.keys().chain(plain.keys()).for_each(|key| assert_eq!(chart.get(key), plain.get(key), "{key}"));
+    assert_eq!(
+        removed,
+        ["CSIDriver/csi.belay.dev", "ConfigMap/belay-system/belay-config", "DaemonSet/belay-system/belay"]
+    );
+    assert!(succeed(&mut helm("show chart")).contains(&format!("appVersion: {}\n", env!("CARGO_PKG_VERSION"))));
+}
+
+#[test]
+fn values_reach_the_manifests() {
+    let chart = render(
+        "--namespace belay-system --set image.repository=example.com/belay,image.tag=7,imagePullSecrets[0].name=pull \
+         --set config.fencing.mode=taint,config.fencing.port=9000,kubeletDir=/data/kubelet,log.format=json \
+         --set nodeSelector.pool=gpu,maxUnavailable=2,agentResources.limits.memory=256Mi,monitoring.enabled=true",
+    );
+    let set = &chart["DaemonSet/belay-system/belay"]["spec"];
+    let pod = &set["template"]["spec"];
+    assert_eq!(set["updateStrategy"]["rollingUpdate"]["maxUnavailable"], 2);
+    assert_eq!(pod["nodeSelector"], json!({"kubernetes.io/os": "linux", "pool": "gpu"}));
+    assert_eq!(pod["imagePullSecrets"], json!([{"name": "pull"}]));
+    assert!(pod["volumes"].as_array().unwrap().iter().any(|volume| volume["hostPath"]["path"] == "/data/kubelet"));
+    for container in pod["containers"].as_array().unwrap() {
+        assert_eq!(container["image"], "example.com/belay:7");
+        assert!(container["env"].as_array().unwrap().contains(&json!({"name": "BELAY_LOG_FORMAT", "value": "json"})));
+        assert_eq!(container["resources"]["limits"].is_null(), container["name"] == "keeper");
+    }
+    let config = chart["ConfigMap/belay-system/belay-config"]["data"]["config.yaml"].as_str().unwrap();
+    assert_eq!(belay::config::Config::parse(config.as_bytes()).unwrap().fencing.port.get(), 9000);
+    assert!(!chart.contains_key("Namespace/belay-system"), "Helm owns the namespace of its release");
+    for (key, object) in kustomize("daemonset/monitoring") {
+        assert_eq!(chart[&key], object);
+    }
+    assert!(chart["PrometheusRule/belay-system/belay"]["spec"]["groups"][0]["rules"][0]["alert"].is_string());
+}
+
+#[test]
+fn a_mistyped_value_is_refused() {
+    for (value, named) in [("imag.tag=1", "imag"), ("log.format=xml", "format")] {
+        let output = helm(&format!("template belay --kube-version 1.30.0 --set {value}")).output().unwrap();
+        assert!(!output.status.success() && text(&output.stderr).contains(named), "{output:?}");
+    }
+}

@@ -1,0 +1,186 @@
+//! `belay inject`.
+
+use std::io::Write;
+use std::process::{Output, Stdio};
+
+use serde_json::{Value, json};
+
+use crate::{belay, text};
+
+const EXAMPLES: [(&str, usize); 6] =
+    [("statefulset", 1), ("job", 1), ("jobset", 2), ("volcano", 2), ("lws", 1), ("mpijob", 2)];
+
+const JOB: &str = "\
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: train
+spec:
+  completionMode: Indexed
+  template:
+    spec:
+      subdomain: train
+      schedulingGates:
+        - name: kueue.x-k8s.io/topology
+      initContainers:
+        - name: fetch
+      volumes:
+        - name: key
+          secret:
+            defaultMode: 0400
+      containers:
+        - name: main
+          args:
+            - \"on\"
+            - |
+              one
+              two
+          resources:
+            limits:
+              cpu: 4
+              nvidia.com/gpu: 8
+";
+
+fn inject(flags: &str, manifest: impl AsRef<[u8]>) -> Output {
+    let mut command = belay(&format!("inject -f - {flags}"));
+    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    // It may refuse its flags before it reads.
+    let _ = child.stdin.take().unwrap().write_all(manifest.as_ref());
+    child.wait_with_output().unwrap()
+}
+
+#[track_caller]
+fn injected(flags: &str, manifest: &str) -> String {
+    let output = inject(flags, manifest);
+    assert!(output.status.success() && output.stderr.is_empty(), "{}", text(&output.stderr));
+    text(&output.stdout).into()
+}
+
+fn objects(yaml: &str) -> Vec<Value> {
+    serde_saphyr::from_multiple(yaml).unwrap()
+}
+
+fn example(name: &str) -> String {
+    std::fs::read_to_string(format!("{}/examples/{name}.yaml", env!("CARGO_MANIFEST_DIR"))).unwrap()
+}
+
+/// Takes out every list item that is Belay's, and counts the init containers among them.
+fn strip(value: &mut Value) -> usize {
+    let is_ours = |item: &Value| item["name"].as_str().is_some_and(|name| name.starts_with("belay-"));
+    match value {
+        Value::Array(items) => {
+            let waits = items.extract_if(.., |item| is_ours(item)).filter(|item| item["args"][0] == "wait").count();
+            waits + items.iter_mut().map(strip).sum::<usize>()
+        }
+        Value::Object(fields) => fields.values_mut().map(strip).sum(),
+        _ => 0,
+    }
+}
+
+#[test]
+fn every_framework_gets_the_init_container_in_each_template_and_nothing_else_changes() {
+    for (name, templates) in EXAMPLES {
+        let mut plain = json!(objects(&example(name)));
+        assert_eq!(strip(&mut plain), templates, "{name}");
+        let documents: Vec<_> = plain.as_array().unwrap().iter().map(Value::to_string).collect();
+        let once = injected("--plane data", &documents.join("\n---\n"));
+        assert_eq!(injected("--plane data", &once), once, "{name}");
+        let mut result = json!(objects(&once));
+        assert_eq!((strip(&mut result), result), (templates, plain), "{name}");
+    }
+}
+
+#[test]
+fn the_examples_need_nothing_added() {
+    for (name, _) in EXAMPLES {
+        let result = injected("--plane data --image belay.invalid/belay:0.1.0", &example(name));
+        assert_eq!(objects(&result), objects(&example(name)), "{name}");
+    }
+}
+
+#[test]
+fn every_line_stays_as_it_was_and_a_second_run_replaces_the_flags() {
+    let once = injected("--plane data --image registry.example/belay:1", JOB);
+    let mut lines = once.lines();
+    assert!(JOB.lines().all(|kept| lines.any(|line| line == kept)), "{once}");
+
+    let twice = objects(&injected("--plane a,b --min 2 --timeout 90s --out /peers", &once)).remove(0);
+    let spec = &twice["spec"]["template"]["spec"];
+    let [fetch, wait] = spec["initContainers"].as_array().unwrap().as_slice() else { panic!("{spec}") };
+    assert_eq!(*fetch, json!({"name": "fetch"}));
+    let args = ["wait", "--plane", "a", "--plane", "b", "--min", "2", "--timeout", "1m 30s", "--out", "/peers"];
+    assert_eq!((&wait["args"], &wait["resources"]), (&json!(args), &json!({"limits": {"cpu": 4}})));
+    let mounts = json!([{"name": "belay-peers", "mountPath": "/peers", "readOnly": true}]);
+    assert_eq!(spec["containers"][0]["volumeMounts"], mounts);
+}
+
+#[test]
+fn lists_are_entered_and_other_workloads_need_a_size() {
+    let deployment = JOB.replace("batch/v1", "apps/v1").replace("Job", "Deployment");
+    let list = json!({"apiVersion": "v1", "kind": "List", "items": objects(&format!("{JOB}---\n{deployment}"))});
+    let output = inject("", list.to_string());
+    assert!(text(&output.stderr).contains("warning: Deployment train: left as it is"));
+    assert_eq!(strip(&mut json!(objects(text(&output.stdout)))), 1);
+    assert_eq!(strip(&mut json!(objects(&injected("--size 2", &list.to_string())))), 2);
+}
+
+#[test]
+fn a_start_up_order_that_would_block_is_warned_of_and_a_job_that_must_complete_first_is_left_alone() {
+    let ordered = example("statefulset").replace("podManagementPolicy: Parallel", "");
+    assert!(text(&inject("", &ordered).stderr).contains("StatefulSet train: its pods start in turn"));
+    injected("--no-barrier", &ordered);
+
+    let mut jobset = objects(&example("jobset")).remove(0);
+    strip(&mut jobset);
+    jobset["spec"]["replicatedJobs"][1]["dependsOn"] = json!([{"name": "driver", "status": "Complete"}]);
+    let result = objects(&injected("", &jobset.to_string())).remove(0);
+    assert_eq!(result["spec"]["replicatedJobs"][0], jobset["spec"]["replicatedJobs"][0]);
+}
+
+#[test]
+fn jobs_of_every_kind_are_warned_of_when_their_pods_start_in_turn_or_lack_a_service() {
+    let warning = |object: &Value| text(&inject("", object.to_string()).stderr).to_owned();
+    let mut job = objects(JOB).remove(0);
+    job["spec"]["completions"] = 2.into();
+    assert!(warning(&job).contains("make parallelism equal completions"));
+    let mut set = objects(&example("jobset")).remove(0);
+    set["spec"]["replicatedJobs"][1]["template"] = json!({"spec": job["spec"]});
+    assert!(warning(&set).contains("make parallelism equal completions"));
+    job["spec"]["template"]["spec"].as_object_mut().unwrap().remove("subdomain");
+    let cron = warning(&json!({"apiVersion": "batch/v1", "kind": "CronJob", "spec": {"jobTemplate": job}}));
+    assert!(cron.contains("make parallelism equal") && cron.contains("name no Service"), "{cron}");
+
+    let mut mpi = objects(&example("mpijob")).remove(0);
+    mpi["spec"]["launcherCreationPolicy"] = "WaitForWorkersReady".into();
+    for inside in [false, true] {
+        mpi["spec"]["runLauncherAsWorker"] = inside.into();
+        assert_eq!(warning(&mpi).contains("AtStartup"), inside);
+    }
+}
+
+#[test]
+fn utf16_reads_as_utf8_does_unless_it_is_cut_short() {
+    let bytes: Vec<u8> = format!("\u{feff}{JOB}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    assert_eq!(text(&inject("", &bytes).stdout), injected("", JOB));
+    assert!(text(&inject("", &bytes[..bytes.len() - 1]).stderr).contains("neither UTF-8 nor UTF-16"));
+}
+
+#[test]
+fn bad_input_prints_its_cause_and_no_manifest() {
+    let taken = format!("{JOB}          volumeMounts: [{{name: key, mountPath: /etc/peers/}}]\n");
+    let cases = [
+        ("", "a: [1\nb: 2\n".into(), "line 2"),
+        ("", String::new(), "no pod template"),
+        ("", "apiVersion: v1\nkind: Service\n".into(), "no pod template"),
+        ("", format!("{JOB}---\n{taken}"), "Job train: container main already has volume key at /etc/peers"),
+        ("", JOB.replace("- name: fetch", "name: fetch"), "`initContainers` is not a list"),
+        ("", JOB.replace(" containers:", " sidecars:"), "has no containers"),
+        ("--out peers", JOB.into(), "absolute path"),
+        ("--size 0", JOB.into(), "at least 1"),
+    ];
+    for (flags, manifest, cause) in cases {
+        let output = inject(flags, &manifest);
+        assert!(text(&output.stderr).contains(cause), "{cause}: {}", text(&output.stderr));
+        assert_eq!((output.status.code(), text(&output.stdout)), (Some(1), ""));
+    }
+}

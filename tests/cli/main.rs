@@ -1,0 +1,39 @@
+//! The `belay` binary and the files that ship with it, as users run them, without a cluster.
+
+mod chart;
+mod formats;
+mod inject;
+mod monitoring;
+mod operator;
+mod wait;
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+/// `belay`, with these words and no settings from the environment.
+fn belay(words: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_belay"));
+    command.env_clear().args(words.split_whitespace());
+    command
+}
+
+fn text(bytes: &[u8]) -> &str {
+    std::str::from_utf8(bytes).unwrap()
+}
+
+fn repo(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+}
+
+/// The standard output of a command that must succeed.
+#[track_caller]
+fn succeed(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{command:?}:\n{}{}", text(&output.stdout), text(&output.stderr));
+    text(&output.stdout).into()
+}
+
+/// The path that `scripts/tools` prints for a job.
+fn tool(job: &str) -> PathBuf {
+    succeed(Command::new(repo("scripts/tools")).arg(job)).trim_end().into()
+}

@@ -1,0 +1,127 @@
+//! `belay status`, `nodes`, `check` and `completions`, and the logs, with no cluster.
+
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::net::UnixListener;
+use std::process::{Command, Output, Stdio};
+
+use serde_json::{Value, json};
+
+use crate::formats::STATUS;
+use crate::{belay, text};
+
+/// Runs `belay status FLAGS` against an agent that answers with the golden status, changed at one key.
+fn status(flags: &str, (key, value): (&str, Value), stdout: Stdio) -> Output {
+    let dir = tempfile::tempdir().unwrap();
+    let listener = UnixListener::bind(dir.path().join("socket")).unwrap();
+    let mut command = belay(&format!("status --socket socket --timeout 1m30s {flags}"));
+    let child = command.current_dir(&dir).stdout(stdout).stderr(Stdio::piped()).spawn().unwrap();
+    let mut answer: Value = serde_json::from_str(STATUS).unwrap();
+    answer[key] = value;
+    // On a thread, so that a command that never calls fails the test and does not hang it.
+    std::thread::spawn(move || {
+        let mut stream = listener.accept().unwrap().0;
+        BufReader::new(&stream).lines().map(Result::unwrap).find(String::is_empty);
+        write!(stream, "HTTP/1.1 200 OK\r\nconnection: close\r\n\r\n{answer}").unwrap();
+    });
+    child.wait_with_output().unwrap()
+}
+
+fn closed_pipe() -> Stdio {
+    std::io::pipe().unwrap().1.into()
+}
+
+#[test]
+fn status_prints_tables_and_no_control_characters() {
+    let output = status("", ("lastReset", json!("\u{1b}[2Jgone")), Stdio::piped());
+    let shown = text(&output.stdout);
+    assert_eq!(output.status.code(), Some(0), "{}", text(&output.stderr));
+    for part in [
+        "Fencing:     unarmed (NoGuardian): too few",
+        "Permit:      19.5s of 20s left\n",
+        "proven down at 2026-01-02T03:04:05.000Z by n2",
+        "Last reset:  \u{fffd}[2Jgone\n",
+        "tenant/train, 2 of 3, here train-0; waiting: rank 2 without a pod\n",
+        "\nGUARDIAN    HEARD       ROUND TRIP\nn2          yes         0.50ms\nnode-three  not for 5m  -\n",
+    ] {
+        assert!(shown.contains(part), "{part:?} is not in\n{shown}");
+    }
+}
+
+#[test]
+fn status_passes_on_a_later_agents_fields_and_exits_by_its_readiness() {
+    let later = status("-o json", ("later", json!(7)), Stdio::piped());
+    assert_eq!(serde_json::from_slice::<Value>(&later.stdout).unwrap()["later"], 7);
+    assert_eq!(status("", ("problems", json!(["no keeper"])), Stdio::piped()).status.code(), Some(3));
+    assert_eq!(belay("status -o yaml").output().unwrap().status.code(), Some(2));
+
+    let dir = tempfile::tempdir().unwrap();
+    let _mute = UnixListener::bind(dir.path().join("mute")).unwrap();
+    for (socket, cause) in [("mute", "did not answer in 100ms"), ("absent", "absent")] {
+        let output = belay(&format!("status --timeout 100ms --socket {socket}")).current_dir(&dir).output().unwrap();
+        assert!(output.status.code() == Some(1) && text(&output.stderr).contains(cause), "{output:?}");
+    }
+}
+
+#[test]
+fn a_closed_pipe_is_no_error() {
+    let run = |words| belay(words).stdout(closed_pipe()).output().unwrap();
+    let status = status("", ("epoch", json!(1)), closed_pipe());
+    for output in [status, run("completions bash"), run("check --offline --config /dev/null"), run("nodes --help")] {
+        assert_eq!((output.status.code(), text(&output.stderr)), (Some(0), ""));
+    }
+    assert_eq!(belay("check --config /absent").stderr(closed_pipe()).status().unwrap().code(), Some(1));
+}
+
+#[test]
+fn bash_completes_commands_and_flags() {
+    let script = belay("completions bash").output().unwrap().stdout;
+    let ask =
+        "COMP_WORDS=(belay $1); COMP_CWORD=$((${#COMP_WORDS[@]} - 1)); _belay belay \"${1##* }\"; echo $COMPREPLY";
+    for (typed, completed) in [("nod", "nodes\n"), ("check --offl", "--offline\n")] {
+        let output = Command::new("bash").args(["-c", &format!("{}\n{ask}", text(&script)), "-", typed]).output();
+        assert_eq!(text(&output.unwrap().stdout), completed);
+    }
+    assert!(text(&belay("completions zsh").output().unwrap().stdout).starts_with("#compdef belay"));
+}
+
+#[test]
+fn check_gives_each_finding_with_its_fix_as_json() {
+    let dir = tempfile::tempdir().unwrap();
+    let taken = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
+    let check = |config: &str| {
+        std::fs::write(dir.path().join("config"), config).unwrap();
+        let words = "check -o json --config config --host-root . --keeper-dir . --kubeconfig absent --timeout 20s";
+        let output = belay(words).current_dir(&dir).output().unwrap();
+        let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+        assert_eq!((output.status.code(), &report["ok"], &report["version"]), (Some(1), &json!(false), &json!(1)));
+        let bad = report["findings"].as_array().unwrap().iter().filter(|it| it["level"] != "ok");
+        let lines = bad.map(|it| ["level", "check", "fix"].map(|key| it[key].as_str().unwrap()).join(" | "));
+        lines.collect::<Vec<_>>().join("\n")
+    };
+    let port = taken.local_addr().unwrap().port();
+    let found =
+        check(&format!("fencing: {{mode: taint, port: {port}}}\nplanes: [{{name: p, mode: host, parent: absent0}}]"));
+    for part in [
+        "fail | plane p | correct `parent`",
+        "fail | watchdog | load the machine's watchdog driver",
+        "fail | udp | choose another fencing.port",
+        "fail | cluster | correct --kubeconfig",
+    ] {
+        assert!(found.contains(part), "{part:?} is not in\n{found}");
+    }
+    assert!(check(&format!("fencing: {{port: {port}}}")).contains("warn | watchdog"));
+    assert_eq!(check("fencng: {}"), "fail | config | correct the file");
+}
+
+#[test]
+fn the_error_that_ends_an_agent_or_a_keeper_is_json_too() {
+    let mut keeper = Command::new(env!("CARGO_BIN_EXE_belay-keeper"));
+    keeper.args(["--keeper-dir", "/dev/null/keeper"]);
+    for mut command in [belay("agent --config /absent --keeper-dir /dev/null/keeper"), keeper] {
+        let output = command.env("BELAY_LOG_FORMAT", "json").env("BELAY_LOG_LEVEL", "ERROR").output().unwrap();
+        let entry: Value = serde_json::from_slice(&output.stderr).unwrap();
+        assert_eq!((output.status.code(), &entry["level"]), (Some(1), &json!("ERROR")));
+        assert!(entry["message"].as_str().unwrap().starts_with("cannot "), "{entry}");
+        humantime::parse_rfc3339(entry["timestamp"].as_str().unwrap()).unwrap();
+    }
+}

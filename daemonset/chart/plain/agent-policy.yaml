@@ -1,0 +1,1 @@
+../../agent-policy.yaml

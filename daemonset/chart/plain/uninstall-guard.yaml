@@ -1,0 +1,1 @@
+../../uninstall-guard.yaml

@@ -1,0 +1,32 @@
+# With these values the chart renders the plain manifests. The names of Belay's objects and its namespace are fixed.
+
+# Each defaults to what daemonset/kustomization.yaml names, which `make push` sets.
+image:
+  repository: ""
+  tag: ""
+  pullPolicy: ""
+imagePullSecrets: []
+
+# Belay's config (docs/config.md): a map, or a file's text through `--set-file config=FILE`. Default: observe mode.
+config: null
+
+# The kubelet's --root-dir.
+kubeletDir: /var/lib/kubelet
+# Added to kubernetes.io/os=linux.
+nodeSelector: {}
+podAnnotations: {}
+podLabels: {}
+# How many nodes a rollout disarms at a time, as a number or a percentage. Default: 1%.
+maxUnavailable: null
+# Laid over the agent's requests. The keeper's cannot be set: a limit on it could reset the node.
+agentResources: {}
+
+log:
+  format: text # or json
+  level: info # error, warn, info or debug
+
+# A PodMonitor and a PrometheusRule for the Prometheus Operator, and the dashboard for Grafana's sidecar.
+monitoring:
+  enabled: false
+  # The labels by which your Prometheus selects the first two.
+  labels: {}

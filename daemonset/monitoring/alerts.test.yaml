@@ -1,0 +1,73 @@
+# promtool test rules alerts.test.yaml
+rule_files: [alerts.yaml]
+evaluation_interval: 1m
+tests:
+  - name: healthy nodes, armed or unarmed by choice, and a short restart raise nothing
+    interval: 1m
+    input_series:
+      - {series: 'up{job="belay",instance="n1"}', values: 1x55 0 0 1 1 1}
+      - {series: 'belay_ready{instance="n1"}', values: 1x57 0 0 0}
+      - {series: 'belay_keeper_up{instance="n1"}', values: 1x59 0}
+      - {series: 'belay_armed{instance="n1"}', values: 1x60}
+      - {series: 'belay_guardians_answering{instance="n1"}', values: 3x60}
+      - {series: 'belay_guardians_needed{instance="n1"}', values: 3x60}
+      - {series: 'belay_permit_seconds{instance="n1"}', values: 20x60}
+      - {series: 'belay_permit_remaining_seconds{instance="n1"}', values: 19x60}
+      - {series: 'belay_events_total{instance="n1",reason="Fenced"}', values: 1x55 0x4}
+      - {series: 'belay_packets_refused_total{instance="n1",reason="stray"}', values: 0+60x60}
+      - {series: 'belay_groups_waiting{instance="n1"}', values: 0x50 1x9}
+      - {series: 'belay_armed{instance="n2"}', values: 0x60}
+      - {series: 'belay_unarmed{instance="n2",reason="ObserveMode"}', values: 1x60}
+      - {series: 'belay_condition{instance="n2",type="Armed"}', values: 0x60}
+      - {series: 'belay_guardians_answering{instance="n2"}', values: 0x60}
+      - {series: 'belay_guardians_needed{instance="n2"}', values: 1x60}
+    promql_expr_test:
+      - {expr: 'count_over_time(ALERTS{alertstate="firing"}[1h])', eval_time: 60m, exp_samples: []}
+
+  - name: each fault raises its alert
+    interval: 1m
+    input_series:
+      - {series: 'up{job="belay",instance="n2"}', values: 0x60}
+      - {series: 'belay_ready{instance="n1"}', values: 0x60}
+      - {series: 'belay_keeper_up{instance="n1"}', values: 0x60}
+      - {series: 'belay_armed{instance="n1"}', values: 1x60}
+      - {series: 'belay_guardians_answering{instance="n1"}', values: 2x60}
+      - {series: 'belay_guardians_needed{instance="n1"}', values: 3x60}
+      - {series: 'belay_permit_seconds{instance="n1"}', values: 20x60}
+      - {series: 'belay_permit_remaining_seconds{instance="n1"}', values: 9x60}
+      - {series: 'belay_events_total{instance="n1",reason="Fenced"}', values: 0x55 1x4}
+      - {series: 'belay_events_total{instance="n1",reason="CannotProve"}', values: 0x55 1x4}
+      - {series: 'belay_events_total{instance="n1",reason="RunningWhileFenced"}', values: 0x55 1x4}
+      - {series: 'belay_events_total{instance="n1",reason="FenceRefused"}', values: 0x55 1x4}
+      - {series: 'belay_events_total{instance="n1",reason="WouldReset"}', values: 0x55 1x4}
+      - {series: 'belay_packets_refused_total{instance="n1",reason="forged"}', values: 0+60x60}
+      - {series: 'belay_groups_waiting{instance="n1"}', values: 1x60}
+      - {series: 'belay_unarmed{instance="n3",reason="WatchdogBusy"}', values: 1x60}
+      - {series: 'belay_condition{instance="n3",type="Plane-data"}', values: 0x60}
+    promql_expr_test:
+      - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
+        eval_time: 60m
+        exp_samples:
+          - {labels: '{alertname="BelayNodeFenced"}', value: 1}
+          - {labels: '{alertname="BelayCannotProve"}', value: 1}
+          - {labels: '{alertname="BelayRunningWhileFenced",instance="n1"}', value: 1}
+          - {labels: '{alertname="BelayFenceRefused"}', value: 1}
+          - {labels: '{alertname="BelayWouldHaveFenced"}', value: 1}
+          - {labels: '{alertname="BelayCannotArm",instance="n3"}', value: 1}
+          - {labels: '{alertname="BelayTooFewGuardians",instance="n1"}', value: 1}
+          - {labels: '{alertname="BelayPermitLow",instance="n1"}', value: 1}
+          - {labels: '{alertname="BelayKeeperDown",instance="n1"}', value: 1}
+          - {labels: '{alertname="BelayAgentDown",instance="n2"}', value: 1}
+          - {labels: '{alertname="BelayAgentNotReady",instance="n1"}', value: 1}
+          - {labels: '{alertname="BelayConditionFalse",instance="n3"}', value: 1}
+          - {labels: '{alertname="BelayPacketsRefused",instance="n1"}', value: 1}
+          - {labels: '{alertname="BelayGroupWaiting",instance="n1"}', value: 1}
+    alert_rule_test:
+      - {alertname: BelayCannotArm, eval_time: 9m, exp_alerts: []}
+      - alertname: BelayCannotArm
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {instance: n3, reason: WatchdogBusy, severity: warning}
+            exp_annotations:
+              summary: "n3 is not armed: WatchdogBusy"
+              description: Its pods would not fail over. `belay nodes` gives the cause and the fix.

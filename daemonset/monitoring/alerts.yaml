@@ -1,0 +1,96 @@
+# A Prometheus rule file. docs/monitoring.md says how to load it. `instance` should be the node's name.
+groups:
+  - name: belay
+    rules:
+      - alert: BelayNodeFenced
+        expr: sum(increase(belay_events_total{reason="Fenced"}[10m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A node was fenced in the last ten minutes
+          description: Run `belay nodes` to see which. Its Events say why.
+      - alert: BelayCannotProve
+        expr: sum(increase(belay_events_total{reason="CannotProve"}[30m])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: A silent node has too few guardians left, so its pods do not fail over
+          description: Run `belay nodes`. Bring its guardians back, or make sure that it is off and taint it by hand.
+      - alert: BelayRunningWhileFenced
+        expr: increase(belay_events_total{reason="RunningWhileFenced"}[1h]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} ran after it was proven to be down"
+          description: Its pods may have run twice. Power it off, check their data, and test its watchdog.
+      - alert: BelayFenceRefused
+        expr: sum(increase(belay_events_total{reason="FenceRefused"}[30m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A node asked to be fenced, and the budget is spent
+          description: Bring fenced nodes back, or raise fencing.budget.
+      - alert: BelayWouldHaveFenced
+        expr: sum(increase(belay_events_total{reason=~"WouldFence|WouldReset"}[30m])) > 0
+        labels: {severity: info}
+        annotations:
+          summary: In observe mode, a node would have been reset or fenced
+          description: Read the Events. If the node was healthy, choose a more patient profile before you arm.
+      - alert: BelayCannotArm
+        expr: belay_unarmed{reason!~"ObserveMode|NotAnnotated|ControlPlane|Disabled"} == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} is not armed: {{ $labels.reason }}"
+          description: Its pods would not fail over. `belay nodes` gives the cause and the fix.
+      - alert: BelayTooFewGuardians
+        expr: belay_guardians_answering < belay_guardians_needed and belay_armed == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} hears too few guardians for a proof"
+          description: See `belay status` there, and let UDP on fencing.port pass between nodes.
+      - alert: BelayPermitLow
+        expr: belay_permit_remaining_seconds / belay_permit_seconds < 0.5 and belay_armed == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} is close to resetting itself"
+          description: Neither its guardians nor the API server have answered for half of its permit.
+      - alert: BelayKeeperDown
+        expr: belay_keeper_up == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The keeper on {{ $labels.instance }} does not answer"
+          description: The node guards nobody, and cannot arm. See the keeper's log.
+      - alert: BelayAgentDown
+        expr: up{job="belay"} == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The agent on {{ $labels.instance }} cannot be scraped"
+          description: If it is down, pods there get no peers, and it taints no ward.
+      - alert: BelayAgentNotReady
+        expr: belay_ready == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The agent on {{ $labels.instance }} is not ready"
+          description: It cannot renew its Lease or reach its keeper. `belay status` there says which.
+      - alert: BelayConditionFalse
+        expr: belay_condition{type!~"Armed|Heartbeat"} == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "belay.dev/{{ $labels.type }} is False on {{ $labels.instance }}"
+          description: The Node's condition gives the cause.
+      - alert: BelayPacketsRefused
+        expr: rate(belay_packets_refused_total{reason=~"forged|unknown_version"}[5m]) > 0.1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} keeps refusing {{ $labels.reason }} packets"
+          description: A node has another key or protocol version, or another host sends to fencing.port.
+      - alert: BelayGroupWaiting
+        expr: belay_groups_waiting > 0
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: "Pods on {{ $labels.instance }} have waited for their peers for half an hour"
+          description: "`belay status` there says what they wait for."

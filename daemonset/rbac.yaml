@@ -1,0 +1,86 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: belay
+  namespace: belay-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: belay
+rules:
+  # Peers: find a caller's group, and record its NICs on its pod.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get, list, watch, patch]
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [get]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list, watch]
+  # Peers: a group's size and start-up order are in its owner. Each watch is on one object.
+  - {apiGroups: [apps], resources: [statefulsets], verbs: [list, watch]}
+  - {apiGroups: [batch, batch.volcano.sh], resources: [jobs], verbs: [list, watch]}
+  - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [list, watch]}
+  - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [list, watch]}
+  - {apiGroups: [kubeflow.org], resources: [mpijobs], verbs: [list, watch]}
+  # Peers: this namespace's UID stands for the cluster in the MACs of plane NICs.
+  - {apiGroups: [""], resources: [namespaces], resourceNames: [kube-system], verbs: [get]}
+  # Readiness: write the gate belay.dev/network-ready, and repair a Ready condition that a partition left False.
+  - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
+  # Fencing: report on its own Node; taint a fenced one, and delete its pods.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get, list, watch, patch]
+  - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+  - {apiGroups: [""], resources: [pods], verbs: [delete]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+  # Fencing: a node rejoins only once its old volumes are detached.
+  - {apiGroups: [storage.k8s.io], resources: [volumeattachments], verbs: [list]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: belay
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: belay}
+subjects:
+  - {kind: ServiceAccount, name: belay, namespace: belay-system}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: belay
+  namespace: belay-system
+rules:
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, create, patch]}
+  # The first agent makes the key. RBAC cannot limit `create` to a name.
+  - {apiGroups: [""], resources: [secrets], verbs: [create]}
+  - {apiGroups: [""], resources: [secrets], resourceNames: [belay-key], verbs: [list, watch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: belay
+  namespace: belay-system
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: belay}
+subjects:
+  - {kind: ServiceAccount, name: belay, namespace: belay-system}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: belay
+  namespace: kube-node-lease
+rules:
+  # A guardian grants a requested fence only if the node's kubelet is cut off too.
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: belay
+  namespace: kube-node-lease
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: belay}
+subjects:
+  - {kind: ServiceAccount, name: belay, namespace: belay-system}

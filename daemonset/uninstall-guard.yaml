@@ -1,0 +1,42 @@
+# An armed node can disarm only through the API server, and resets if its keeper is killed before that.
+# So the agents' credentials cannot be deleted while any Lease says Armed.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: belay-uninstall-guard
+spec:
+  failurePolicy: Fail
+  paramKind: {apiVersion: coordination.k8s.io/v1, kind: Lease}
+  matchConstraints:
+    resourceRules:
+      - {operations: [DELETE], apiGroups: [""], apiVersions: [v1], resources: [namespaces], resourceNames: [belay-system]}
+      - {operations: [DELETE], apiGroups: [""], apiVersions: [v1], resources: [serviceaccounts], resourceNames: [belay]}
+      - operations: [DELETE]
+        apiGroups: [rbac.authorization.k8s.io]
+        apiVersions: [v1]
+        resources: [roles, rolebindings, clusterroles, clusterrolebindings]
+        resourceNames: [belay, belay-systemd]
+  matchConditions:
+    - name: is-belays
+      expression: >-
+        !has(oldObject.metadata.namespace) || oldObject.metadata.namespace in ['belay-system', 'kube-node-lease']
+  validations:
+    - expression: "false"
+      messageExpression: >-
+        'node ' + params.metadata.name + ' is armed, and would reset if its agent lost its credentials. To disarm, run
+        `kubectl -n belay-system delete daemonset belay --cascade=foreground` (under systemd, `systemctl stop belay-agent`),
+        then delete the rest. For a node that
+        is off for good, delete its Lease in belay-system.'
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: belay-uninstall-guard
+spec:
+  policyName: belay-uninstall-guard
+  validationActions: [Deny]
+  paramRef:
+    namespace: belay-system
+    selector:
+      matchLabels: {belay.dev/state: Armed}
+    parameterNotFoundAction: Allow

@@ -1,0 +1,81 @@
+# The cargo profile of the image. `dev` builds faster.
+PROFILE ?= release
+export PROFILE
+
+# End-to-end tests queue for their labs, so many more can be started than run.
+E2E = cargo test --locked --test e2e -- --test-threads=256
+LAB = cargo run --locked --quiet --example lab --
+SIM = cargo run --locked --release --manifest-path tests/sim/runner/Cargo.toml --target-dir target/sim --bin
+
+.PHONY: help demo lab lab-down lab-program image push deb test e2e bench scale soak replay mutants fuzz lint
+
+help: ## List these targets
+	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile
+
+demo: lab-program ## Show Belay's whole job on a three-node cluster (needs root)
+	@$(LAB) demo
+
+lab: lab-program ## Leave that cluster up to play with (needs root)
+	@$(LAB) up
+
+lab-down: ## Remove it
+	@target/lab/lab down
+
+lab-program: image
+	@scripts/tools lab >/dev/null
+	@cargo build --locked --example lab
+
+image: ## Build target/belay-image.tar
+	@scripts/tools build
+	@scripts/image
+
+push: image ## Send the image to IMAGE=registry/name:tag, and point daemonset/ at it
+	@scripts/push '$(IMAGE)' $(SKOPEO_FLAGS)
+	@echo 'Building again, so that belay inject names that image too' >&2
+	@scripts/image >/dev/null
+
+deb: ## Build target/belay_VERSION_ARCH.deb, for nodes that run Belay under systemd
+	@scripts/tools build
+	@scripts/deb
+
+test: image ## Run every test (needs root)
+	@scripts/tools guest >/dev/null
+	@scripts/tools lab >/dev/null
+	cargo test --locked --lib --bins $(addprefix --test ,$(filter-out e2e,$(TEST_PROGRAMS)))
+	$(SIM) mutants
+	$(E2E)
+
+e2e: image ## Run the end-to-end tests whose names contain T
+	@scripts/tools lab >/dev/null
+	$(E2E) $(T)
+
+bench: image ## Measure Belay beside its baselines, or only the parts named in B (needs root; takes an hour)
+	@scripts/tools lab >/dev/null
+	cargo run --locked --quiet --example bench -- $(B)
+	$(if $(B),,$(MAKE) scale)
+
+scale: ## Take NODES (5000) simulated nodes through an install, a rollout and the loss of a zone
+	$(SIM) scale -- $(NODES)
+
+soak: ## Run SEEDS (1000000) simulator seeds, starting at FROM (0)
+	$(SIM) soak -- $(or $(FROM),0) $(or $(SEEDS),1000000)
+
+replay: ## Show what happens in the simulator's SEED; TRACE=2 adds each packet
+	@TRACE=$(or $(TRACE),1) $(SIM) soak -- $(or $(SEED),$(error name a seed, as in SEED=7)) 1
+
+mutants: ## Break each fencing rule in a copy, and see that the simulator notices
+	$(SIM) mutants -- $(SEEDS)
+
+fuzz: ## Fuzz the packet parser for FOR (60) seconds
+	@scripts/tools build
+	@cargo fuzz --version >/dev/null 2>&1 || cargo install --locked cargo-fuzz
+	cargo fuzz run packet --sanitizer none --debug-assertions --target-dir target/fuzz -- -max_total_time=$(or $(FOR),60)
+
+lint: ## Check formatting, clippy and the shell scripts
+	@scripts/tools build
+	@scripts/tools lint
+	cargo fmt --check
+	cargo clippy --locked --all-targets -- -D warnings
+	shellcheck --external-sources .ci/run $(shell grep -rlE '^#(!/bin/(ba)?sh| shellcheck)' scripts tests $(wildcard systemd examples))
+
+TEST_PROGRAMS = $(patsubst tests/%.rs,%,$(patsubst %/main.rs,%.rs,$(wildcard tests/*.rs tests/*/main.rs)))

@@ -1,0 +1,52 @@
+//! Watchdogs that are not what the profile asks for.
+
+use super::rig::{CONFIG, Rig, assert_says, start_witnesses};
+use crate::lab::{NodeSpec, Signal, Spec, Watchdog, eventually, holds_for, secs};
+
+#[test]
+fn each_kind_of_watchdog_is_handled_and_explained() {
+    let kinds =
+        [Watchdog::Missing, Watchdog::Busy, Watchdog::StopsOnClose, Watchdog::NoWayOut, Watchdog::RoundsUpTo(6)];
+    let spec = Spec::new("devices").nodes(kinds.len()).install(CONFIG).setup(start_witnesses);
+    let rig = Rig::new(
+        (1..).zip(kinds).fold(spec, |spec, (number, kind)| spec.node(number, NodeSpec::default().watchdog(kind))),
+    );
+    let rig = rig.with_all_events();
+
+    for (name, reason, fix) in [
+        ("n1", "WatchdogMissing", "loadSoftdog"),
+        ("n2", "WatchdogBusy", "RuntimeWatchdogSec"),
+        ("n3", "WatchdogStopsOnClose", "nowayout=1"),
+    ] {
+        assert_says(&rig.await_unarmed(name, reason), fix);
+        rig.await_event_saying(name, "CannotArm", fix);
+    }
+    assert_eq!(rig.node("n3").dog().opens, 0, "a look at a device must not start it");
+
+    // One that cannot be stopped is fed on once the node is disarmed, with or without a permit.
+    rig.await_armed("n4");
+    rig.await_event_saying("n4", "Armed", "nowayout");
+    rig.annotate_node("n4", "fencing/enabled", Some("false"));
+    rig.await_unarmed("n4", "Disabled");
+    eventually("its timeout is long", secs(30), || rig.node("n4").dog().timeout > secs(60));
+    rig.cut("n4");
+    let cut = std::time::SystemTime::now();
+    rig.nothing_happens_for(secs(6));
+    assert!(rig.node("n4").dog().last_fed > Some(cut + secs(4)));
+    rig.heal("n4");
+    rig.annotate_node("n4", "fencing/enabled", None);
+    rig.await_armed("n4");
+    assert_eq!(rig.node("n4").dog().timeout, secs(1));
+
+    // The Lease has the timeout that the device took, and a permit longer by as much.
+    rig.await_armed("n5");
+    let timing = &rig.record("n5")["timing"];
+    assert_eq!((timing["watchdogMs"].as_u64(), timing["permitMs"].as_u64()), (Some(6000), Some(8000)));
+    rig.await_event_saying("n5", "Armed", "rounded its timeout");
+
+    // Unarmed nodes guard as well as any, and the taint waits for the longer timeout.
+    rig.await_guardians("n5", &["n1", "n2", "n3", "n4"]);
+    eventually("the witness runs", secs(60), || rig.last_write("n5"));
+    rig.fails_over("n5", || rig.keeper("n5").signal(Signal::SIGSTOP));
+    holds_for("only it has reset", secs(1), || rig.reset_nodes() == ["n5"]);
+}

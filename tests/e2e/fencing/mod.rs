@@ -1,0 +1,11 @@
+//! Fencing on real clusters. Every check looks at the API, the lab's watchdogs or the witness.
+
+mod devices;
+mod failover;
+mod membership;
+mod operations;
+mod outages;
+mod requests;
+mod rig;
+mod story;
+mod topology;

@@ -1,0 +1,104 @@
+//! Faults of the network and the API, most of which must reset nobody.
+
+use std::net::UdpSocket;
+use std::time::{Duration, Instant};
+
+use super::rig::{LONG_ENOUGH, Rig, armed, assert_says};
+use crate::lab::{CONTROL_PLANE, Traffic, eventually, secs};
+
+fn rig() -> Rig {
+    armed("outages")
+}
+
+#[test]
+fn a_node_that_is_cut_off_with_enough_guardians_runs_on_untainted() {
+    let rig = rig();
+    for inside in ["n1", "n2"] {
+        rig.block_both(inside, "n3", Traffic::All);
+        rig.block_both(inside, CONTROL_PLANE, Traffic::All);
+    }
+    rig.nothing_happens_for(LONG_ENOUGH * 2);
+}
+
+#[test]
+fn traffic_that_passes_only_one_way_fences_nobody() {
+    let rig = rig();
+    rig.block("n1", "*", Traffic::Udp);
+    rig.nothing_happens_for(LONG_ENOUGH);
+    rig.heal_all();
+    rig.block("*", "n2", Traffic::Udp);
+    rig.nothing_happens_for(LONG_ENOUGH);
+}
+
+#[test]
+fn with_peer_traffic_blocked_nobody_fences_and_all_disarm_after_a_minute() {
+    let rig = rig();
+    rig.block_udp();
+    eventually("the condition", secs(30), || rig.condition("n1", "belay.dev/Heartbeat")["reason"] == "GuardiansSilent");
+    for name in ["n1", "n2", "n3"] {
+        assert_says(&rig.await_unarmed(name, "NoGuardian"), "UDP");
+        eventually("the watchdog stops", secs(30), || !rig.node(name).dog().running);
+    }
+    rig.nothing_happens_for(secs(1));
+    rig.heal_all();
+    rig.settle();
+    eventually("the condition heals", secs(30), || rig.condition("n1", "belay.dev/Heartbeat")["status"] == "True");
+}
+
+#[test]
+fn with_every_network_down_every_armed_node_resets_once() {
+    let rig = rig();
+    ["n1", "n2", "n3"].iter().for_each(|name| rig.cut(name));
+    rig.await_resets(&["n1", "n2", "n3"]);
+    rig.heal_all();
+    rig.nodes().iter().for_each(|node| node.boot());
+    rig.settle();
+    assert_eq!(rig.reset_nodes(), ["n1", "n2", "n3"]);
+}
+
+#[test]
+fn an_api_that_commits_nothing_or_hangs_is_no_contact() {
+    let rig = rig();
+    for (name, frozen, reset) in [("n2", rig.etcd(), &["n2"][..]), ("n3", rig.api_server(), &["n2", "n3"])] {
+        rig.block(name, "*", Traffic::Udp);
+        crate::lab::holds_for("it lives on the API alone", secs(4), || rig.node(name).is_on());
+        rig.fails_over(name, || {
+            frozen.freeze();
+            rig.await_resets(reset);
+            // The witness is judged against a look at the Node, which must not wait for the thaw.
+            std::thread::sleep(secs(1));
+            frozen.thaw();
+        });
+        rig.rejoin(name);
+        rig.settle();
+    }
+}
+
+#[test]
+fn a_flood_costs_no_permit() {
+    let rig = rig();
+    let flooder = rig.add_host("flooder");
+    // With the API out of the way, only packets can keep the permits running.
+    rig.api_server().freeze();
+    let targets: Vec<_> = rig.nodes().iter().map(|node| (node.ip(), 9757)).collect();
+    flooder.in_network(|| {
+        let socket = UdpSocket::bind("0.0.0.0:0").unwrap();
+        let forged = [b"BLAY\x01\x01".as_slice(), &[7; 150]].concat();
+        let packets = [&forged[..], &forged[..9], &[0; 1400]];
+        let end = Instant::now() + Duration::from_secs(8);
+        for (packet, target) in
+            packets.iter().cycle().flat_map(|packet| targets.iter().map(move |to| (packet, to))).take(3_000_000)
+        {
+            let _ = socket.send_to(packet, target);
+            if Instant::now() > end {
+                break;
+            }
+        }
+    });
+    rig.api_server().thaw();
+    rig.nothing_happens_for(secs(2));
+    for reason in ["forged", "malformed", "oversized"] {
+        assert!(rig.metric("n1", &format!("belay_packets_refused_total{{reason=\"{reason}\"}}")) > 1000.0, "{reason}");
+    }
+    assert!(!rig.node("n1").belay_logs("keeper").lines().rev().take(1).any(|line| line.contains("permit is")));
+}

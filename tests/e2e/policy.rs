@@ -1,0 +1,247 @@
+//! The admission policy that confines the agents, on the real API server. Each write is a dry run.
+
+use serde_json::{Value, json};
+
+use crate::groups_lab::spec;
+use crate::lab::{BUSYBOX, Kind, Lab, NAMESPACE, OUT_OF_SERVICE, Run, eventually, secs};
+
+const ADDED: &str = "2026-01-02T03:04:05Z";
+
+/// A client with an agent's rights.
+struct Agent<'a> {
+    lab: &'a Lab,
+    headers: Vec<String>,
+}
+
+impl<'a> Agent<'a> {
+    /// With a token like the one in Belay's pod on `node`, or with one that is bound to nothing.
+    fn with_token(lab: &'a Lab, node: Option<&str>) -> Self {
+        let pod = node.map(|node| lab.belay_pod(node).unwrap());
+        let bound = pod.map(|pod| json!({"apiVersion": "v1", "kind": "Pod", "name": pod["metadata"]["name"]}));
+        let path = Kind::SERVICE_ACCOUNT.path(&format!("{NAMESPACE}/belay/token"));
+        let (_, granted) = lab.request("POST", &path, Some(&json!({"spec": {"boundObjectRef": bound}}))).unwrap();
+        let granted: Value = serde_json::from_str(&granted).unwrap();
+        Self { lab, headers: vec![format!("Authorization: Bearer {}", granted["status"]["token"].as_str().unwrap())] }
+    }
+
+    /// Under the name that a systemd install's certificate has. RBAC allows it all, so only the policy refuses.
+    fn with_name(lab: &'a Lab, node: &str) -> Self {
+        let token = admin(lab)["users"][0]["user"]["token"].as_str().unwrap().to_owned();
+        let headers = vec![
+            format!("Authorization: Bearer {token}"),
+            format!("Impersonate-User: belay:node:{node}"),
+            "Impersonate-Group: belay:agents".into(),
+            "Impersonate-Group: system:masters".into(),
+        ];
+        Self { lab, headers }
+    }
+
+    fn send(&self, method: &str, path: &str, body: &Value) -> Value {
+        let cluster = &admin(self.lab)["clusters"][0]["cluster"];
+        let media = if method == "PATCH" { "strategic-merge-patch+json" } else { "json" };
+        let mut curl = self.lab.control_plane().command("curl");
+        curl.args(["--silent", "--show-error", "--max-time", "30", "--data-binary", "@-", "--request", method]);
+        curl.args(["--cacert", cluster["certificate-authority"].as_str().unwrap()]);
+        for header in self.headers.iter().chain([&format!("Content-Type: application/{media}")]) {
+            curl.args(["--header", header]);
+        }
+        curl.arg(format!("{}{path}?dryRun=All", cluster["server"].as_str().unwrap())).feed(&body.to_string()).json()
+    }
+
+    #[track_caller]
+    fn may(&self, (method, path, body): Write) {
+        let answer = self.send(method, &path, &body);
+        assert!(answer["status"] != "Failure", "{method} {path} {body}: {}", answer["message"]);
+    }
+
+    /// The refusal must be the policy's own, and not an error in its expressions.
+    #[track_caller]
+    fn may_not(&self, (method, path, body): Write, because: &str) {
+        let answer = self.send(method, &path, &body);
+        let refusal = answer["message"].as_str().and_then(|text| text.split_once("denied request: a Belay agent may"));
+        assert!(refusal.is_some_and(|(_, why)| why.contains(because)), "{method} {path} {body}: {answer}");
+    }
+}
+
+type Write = (&'static str, String, Value);
+
+fn admin(lab: &Lab) -> Value {
+    serde_json::from_str(&std::fs::read_to_string(lab.kubeconfig()).unwrap()).unwrap()
+}
+
+fn patch(kind: Kind, name: &str, body: Value) -> Write {
+    ("PATCH", kind.path(name), body)
+}
+
+fn annotate(kind: Kind, name: &str, key: &str) -> Write {
+    patch(kind, name, json!({"metadata": {"annotations": {key: "x"}}}))
+}
+
+fn set_condition(kind: Kind, name: &str, condition: &str, status: &str) -> Write {
+    let body = json!({"status": {"conditions": [{"type": condition, "status": status, "reason": "Test"}]}});
+    ("PATCH", format!("{}/status", kind.path(name)), body)
+}
+
+fn create(kind: Kind, name: &str, mut object: Value) -> Write {
+    object["metadata"]["name"] = name.into();
+    ("POST", format!("{}/namespaces/{NAMESPACE}/{}", kind.0, kind.1), object)
+}
+
+/// The patch with which a guardian taints a node whose only other taint is `keep`.
+fn fence(boot: &str, keep: &Value) -> Value {
+    let taint = json!({"key": OUT_OF_SERVICE, "value": "nodeshutdown", "effect": "NoExecute", "timeAdded": ADDED});
+    let mark = json!({"bootID": boot, "timeAdded": ADDED}).to_string();
+    let annotations = json!({"belay.dev/taint": mark, "belay.dev/fencing": "fenced"});
+    json!({"metadata": {"annotations": annotations}, "spec": {"taints": [keep, taint]}})
+}
+
+fn lease(state: &str, guardian: &str) -> Value {
+    let record = json!({"state": state, "guardians": [{"name": guardian}]}).to_string();
+    json!({"metadata": {"labels": {"belay.dev/state": state}, "annotations": {"belay.dev/record": record}}})
+}
+
+#[test]
+fn an_agent_changes_only_its_own_fields_of_its_own_node() {
+    let lab = Lab::share(spec());
+    for agent in [Agent::with_token(&lab, Some("n1")), Agent::with_name(&lab, "n1"), Agent::with_token(&lab, None)] {
+        let node = |body| patch(Kind::NODE, "n1", body);
+        agent.may(annotate(Kind::NODE, "n1", "belay.dev/boot-id"));
+        agent.may(set_condition(Kind::NODE, "n1", "belay.dev/Armed", "True"));
+        agent.may(annotate(Kind::NODE, "n2", "belay.dev/fence-request"));
+        agent.may_not(annotate(Kind::NODE, "n1", "fencing/mode"), "begin with belay.dev/");
+        agent.may_not(annotate(Kind::NODE, "n1", "belay.dev/taint"), "with its mark");
+        agent.may_not(node(json!({"metadata": {"labels": {"gpu": "yes"}}})), "only annotations, conditions");
+        agent.may_not(node(json!({"spec": {"unschedulable": true}})), "only annotations, conditions");
+        agent.may_not(node(json!({"spec": {"taints": [{"key": "a", "effect": "NoExecute"}]}})), "add only");
+        agent.may_not(set_condition(Kind::NODE, "n1", "Ready", "False"), "only its own conditions");
+        let capacity = json!({"status": {"capacity": {"cpu": "999"}}});
+        agent.may_not(patch(Kind::NODE, "/n1/status", capacity), "only annotations, conditions");
+    }
+    for agent in [Agent::with_token(&lab, Some("n1")), Agent::with_name(&lab, "n1")] {
+        agent.may_not(annotate(Kind::NODE, "n2", "belay.dev/boot-id"), "only its own Node");
+        agent.may_not(annotate(Kind::NODE, "n2", "belay.dev/fencing"), "only its own Node");
+        agent.may_not(set_condition(Kind::NODE, "n2", "belay.dev/Armed", "True"), "only its own Node");
+    }
+    Agent::with_token(&lab, None).may(annotate(Kind::NODE, "n2", "belay.dev/boot-id"));
+}
+
+#[test]
+fn a_guardian_taints_a_ward_and_only_the_ward_lifts_that() {
+    let lab = Lab::take(spec());
+    let keep = json!({"key": "gpu", "effect": "NoSchedule"});
+    // With a Ready condition and no kubelet, this Node gets no taint from Kubernetes for most of a minute.
+    let status = json!({"nodeInfo": {"bootID": "b1"}, "conditions": [{"type": "Ready", "status": "True"}]});
+    lab.create(Kind::NODE, &json!({"metadata": {"name": "ward"}, "status": status}));
+    let ward = |body| patch(Kind::NODE, "ward", body);
+    let set = |body: Value| lab.patch(Kind::NODE, "ward", &body);
+    let (guardian, itself) = (Agent::with_token(&lab, Some("n1")), Agent::with_name(&lab, "ward"));
+    let unbound = Agent::with_token(&lab, None);
+    eventually("the Node is admitted", secs(60), || lab.get(Kind::NODE, "ward").unwrap()["spec"]["taints"].is_null());
+
+    set(json!({"spec": {"taints": [keep]}}));
+    guardian.may_not(ward(fence("b1", &keep)), "apart from fencing");
+    lab.annotate_node("ward", "belay.dev/boot-id", Some("b1"));
+    guardian.may(ward(fence("b1", &keep)));
+    unbound.may(ward(fence("b1", &keep)));
+    itself.may_not(ward(fence("b1", &keep)), "to another node");
+    guardian.may_not(ward(fence("b0", &keep)), "apart from fencing");
+    guardian.may_not(ward(fence("b1", &json!({"key": "other", "effect": "NoSchedule"}))), "add only");
+
+    set(fence("b1", &keep));
+    let lift = json!({"metadata": {"annotations": {"belay.dev/taint": null}}, "spec": {"taints": [keep]}});
+    itself.may(ward(lift.clone()));
+    unbound.may(ward(lift.clone()));
+    itself.may(annotate(Kind::NODE, "ward", "belay.dev/boot-id"));
+    guardian.may_not(ward(json!({"spec": {"taints": [keep]}})), "remove only");
+    itself.may_not(ward(json!({"spec": {"taints": []}})), "remove only");
+
+    // A node that is fenced again before it has rejoined.
+    set(json!({"metadata": {"annotations": {"belay.dev/boot-id": "b2"}}}));
+    lab.patch(Kind::NODE, "/ward/status", &json!({"status": {"nodeInfo": {"bootID": "b2"}}}));
+    guardian.may(ward(fence("b2", &keep)));
+    let later = fence("b2", &keep).to_string().replace(ADDED, "2026-01-02T04:00:00Z");
+    guardian.may(ward(serde_json::from_str(&later).unwrap()));
+
+    lab.annotate_node("ward", "belay.dev/taint", None);
+    itself.may_not(ward(lift), "remove only");
+    guardian.may_not(ward(fence("b2", &keep)), "apart from fencing");
+    lab.delete(Kind::NODE, "ward");
+}
+
+#[test]
+fn an_agent_writes_its_own_lease_and_may_only_fence_a_wards() {
+    let lab = Lab::take(spec());
+    let name = format!("{NAMESPACE}/ward");
+    lab.create(Kind::LEASE, &json!({"metadata": {"namespace": NAMESPACE, "name": "ward"}}));
+    let ward = |state| patch(Kind::LEASE, &name, lease(state, "n1"));
+    for agent in [Agent::with_token(&lab, Some("n1")), Agent::with_name(&lab, "n1")] {
+        agent.may(patch(Kind::LEASE, &format!("{NAMESPACE}/n1"), lease("Armed", "n2")));
+        agent.may(create(Kind::LEASE, "fence-budget.belay.dev", json!({})));
+        agent.may_not(create(Kind::LEASE, "n9", lease("Fenced", "n1")), "its own Lease");
+        for (state, guardian, allowed) in
+            [("Armed", "n1", true), ("Fenced", "n1", true), ("Armed", "n10", false), ("Unarmed", "n1", false)]
+        {
+            lab.patch(Kind::LEASE, &name, &lease(state, guardian));
+            if allowed {
+                agent.may(ward("Fenced"))
+            } else {
+                agent.may_not(ward("Fenced"), "its own Lease")
+            }
+            agent.may_not(ward("Unarmed"), "its own Lease");
+        }
+        agent.may_not(create(Kind::SECRET, "other", json!({})), "Secret belay-key");
+        let annotations = json!({"kubernetes.io/service-account.name": "belay"});
+        let token = json!({"type": "kubernetes.io/service-account-token", "metadata": {"annotations": annotations}});
+        agent.may_not(create(Kind::SECRET, "belay-key", token), "Secret belay-key");
+    }
+    Agent::with_token(&lab, None).may(ward("Unarmed"));
+    lab.delete(Kind::LEASE, &name);
+}
+
+#[test]
+fn an_agent_changes_only_its_own_fields_of_local_pods_and_deletes_only_what_the_taint_evicts() {
+    let lab = Lab::share(spec());
+    let namespace = lab.namespace("policy");
+    // No kubelet runs these pods, so their status is the test's to set. Without a Node they would be collected.
+    lab.create(Kind::NODE, &json!({"metadata": {"name": "far"}, "spec": {"unschedulable": true}}));
+    let pod = |name: &str, mut spec: Value| {
+        spec["containers"] = json!([{"name": "main", "image": BUSYBOX}]);
+        spec["readinessGates"] = json!([{"conditionType": "belay.dev/network-ready"}]);
+        let metadata = json!({"namespace": namespace, "name": name, "labels": {"app": "web"}});
+        lab.create(Kind::POD, &json!({"metadata": metadata, "spec": spec}));
+        format!("{namespace}/{name}")
+    };
+    let local = pod("local", json!({"nodeName": "far"}));
+    let (agent, other) = (Agent::with_name(&lab, "far"), Agent::with_token(&lab, Some("n1")));
+    agent.may(annotate(Kind::POD, &local, "belay.dev/member"));
+    agent.may(set_condition(Kind::POD, &local, "belay.dev/network-ready", "True"));
+    other.may_not(annotate(Kind::POD, &local, "belay.dev/member"), "only its own Node");
+    agent.may_not(annotate(Kind::POD, &local, "example.com/key"), "begin with belay.dev/");
+    for body in [
+        json!({"spec": {"containers": [{"name": "main", "image": "another"}]}}),
+        json!({"metadata": {"labels": {"app": "db"}}}),
+        json!({"metadata": {"finalizers": ["example.com/hold"]}}),
+        json!({"metadata": {"labels": null}}),
+    ] {
+        agent.may_not(patch(Kind::POD, &local, body), "only annotations, conditions");
+    }
+    let status = format!("{local}/status");
+    agent.may_not(patch(Kind::POD, &status, json!({"status": {"phase": "Failed"}})), "only annotations, conditions");
+    for (containers, gate) in [("False", "True"), ("True", "False"), ("True", "True")] {
+        let conditions = [("Ready", "False"), ("ContainersReady", containers), ("belay.dev/network-ready", gate)];
+        let conditions = conditions.map(|(kind, status)| json!({"type": kind, "status": status}));
+        lab.patch(Kind::POD, &status, &json!({"status": {"conditions": conditions}}));
+        let repair = set_condition(Kind::POD, &local, "Ready", "True");
+        if containers == gate { agent.may(repair) } else { agent.may_not(repair, "only its own conditions") }
+    }
+    agent.may_not(set_condition(Kind::POD, &local, "ContainersReady", "False"), "only its own conditions");
+
+    let delete = |name: &str| ("DELETE", Kind::POD.path(name), json!({"gracePeriodSeconds": 0}));
+    let tolerant = pod("tolerant", json!({"nodeName": "far", "tolerations": [{"operator": "Exists"}]}));
+    let gated = pod("gated", json!({"schedulingGates": [{"name": "example.com/hold"}]}));
+    other.may_not(delete(&tolerant), "delete only");
+    other.may_not(delete(&gated), "delete only");
+    other.may(delete(&local));
+    lab.kubectl(&["delete", "pods", "--all", "--force", "--namespace", &namespace]).ok();
+    lab.delete(Kind::NODE, "far");
+}

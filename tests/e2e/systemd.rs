@@ -1,0 +1,320 @@
+//! The package and its units under a real systemd, on one node of a cluster whose others run the DaemonSet.
+
+use std::fs;
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+
+use crate::lab::{
+    Kind, Lab, NAMESPACE, Node, NodeSpec, OUT_OF_SERVICE, Run, Signal, Spec, Watchdog, eventually, holds_for, items,
+    repo, secs, tools,
+};
+use crate::workload::{Tenant, bare_pod, column, service};
+
+const CONFIG: &str = r#"
+podCIDRs: [10.244.0.0/16]
+planes: [{name: data, mode: macvlan, parent: eth1, subnet: 172.20.0.0/16, namespaces: ["*"]}]
+fencing: {mode: taint, profile: fast}
+"#;
+const NODE: &str = "n3";
+const BOTH: &str = "belay-agent belay-keeper";
+
+/// One story, because each step needs the machine that the last one left.
+#[test]
+fn a_packaged_node_lives_beside_daemonset_nodes() {
+    let profile = std::env::var("PROFILE").unwrap_or_else(|_| "dev".into());
+    let built = tools::script("deb").env("PROFILE", profile).run();
+    let lab = Lab::take(Spec::new("systemd").nodes(2).install(CONFIG));
+    lab.discard();
+    fs::copy(tools::printed_path(&built), lab.dir().join("belay.deb")).unwrap();
+    let node = lab.add_node(NodeSpec::default().systemd().label("belay.dev/install", "systemd"));
+    let machine = Machine { lab: &lab, node };
+
+    machine.installing_starts_nothing();
+    machine.the_wait_for_the_api_is_bounded();
+    machine.arms_and_guards();
+    machine.serves_pods_across_restarts();
+    machine.crashes_cost_no_reset_and_no_disarming();
+    machine.stopping_disarms_first();
+    machine.rotated_certificates_need_no_restart();
+    machine.an_upgrade_restarts_both();
+    machine.a_shutdown_disarms_before_the_network_goes();
+    machine.a_watchdog_that_cannot_stop_keeps_its_keeper();
+    machine.is_fenced_and_settles_before_its_kubelet_starts();
+    machine.removing_disarms();
+}
+
+struct Machine<'a> {
+    lab: &'a Lab,
+    node: Arc<Node>,
+}
+
+impl Machine<'_> {
+    fn installing_starts_nothing(&self) {
+        self.lab.kubectl(&["apply", "-f", repo("systemd/rbac.yaml").to_str().unwrap()]).ok();
+        self.write("/etc/belay/kubeconfig", &self.new_kubeconfig());
+        self.install_package();
+        self.write("/etc/belay/config.yaml", CONFIG);
+        assert_eq!(self.sh(&format!("systemctl is-enabled {BOTH} || true")), "disabled\ndisabled");
+        assert_eq!(self.activity(), "inactive\ninactive");
+        assert_eq!(self.node.dog().opens, 0);
+        assert_eq!(self.lab.belay_pod(NODE), None);
+        let verify = "mount -t tmpfs tmpfs /tmp; systemd-analyze verify --man=no belay-{agent,keeper}.service 2>&1";
+        let verified = self.sh(&format!("unshare --mount bash -ec '{verify}'"));
+        assert!(!verified.contains("belay"), "{verified}");
+    }
+
+    fn the_wait_for_the_api_is_bounded(&self) {
+        let start_and_stop = |timeout: &str| {
+            self.write("/etc/default/belay", &format!("BELAY_AGENT_ARGS=--settle-timeout {timeout}"));
+            self.systemctl("start belay-agent");
+            self.systemctl("--no-block stop belay-agent");
+            self.systemctl("kill --signal KILL belay-agent || true");
+            self.systemctl("stop belay-agent");
+        };
+        self.lab.block_api(NODE);
+        start_and_stop("1s");
+        assert!(self.node.unit_log("belay-agent").contains("not settled after 1s"));
+        // A kubelet that runs the API server is not kept waiting.
+        self.write("/etc/kubernetes/manifests/kube-apiserver.yaml", "");
+        start_and_stop("1h");
+        self.sh("rm -r /etc/kubernetes");
+        self.lab.heal(NODE);
+    }
+
+    fn arms_and_guards(&self) {
+        self.systemctl("enable --now belay-agent");
+        assert_eq!(self.record(NODE)["bootID"], self.node.boot_id());
+        self.await_armed();
+        eventually("it guards a DaemonSet node", secs(60), || {
+            let record = self.record("n1");
+            record["state"] == "Armed" && items(&record["guardians"]).iter().any(|guardian| guardian["name"] == NODE)
+        });
+        let keeper = format!("/proc/{}", self.node.keeper().unwrap().pid);
+        let status = fs::read_to_string(format!("{keeper}/status")).unwrap();
+        assert!(status.contains("Seccomp:\t2") && status.contains("NoNewPrivs:\t1"), "{status}");
+        assert!(!self.node.unit_log("belay-keeper").contains("cannot lock its memory"));
+        let sysrq = fs::metadata(format!("{keeper}/root/proc/sysrq-trigger"));
+        assert!(!sysrq.is_ok_and(|file| file.is_file()), "the sandbox has unmasked the machine's sysrq");
+        assert!(fs::write(format!("{keeper}/root/etc/belay/probe"), "").is_err());
+    }
+
+    fn serves_pods_across_restarts(&self) {
+        let tenant = Tenant::new(self.lab, "mixed");
+        tenant.create(&service());
+        for (name, node) in [("train-0", "n1"), ("train-1", NODE)] {
+            let mut pod = bare_pod(name, "--size 2 --plane data");
+            pod["spec"]["nodeName"] = node.into();
+            pod["spec"]["containers"][0]["volumeMounts"] = pod["spec"]["initContainers"][0]["volumeMounts"].clone();
+            tenant.create(&pod);
+        }
+        assert_eq!(column(&tenant.group(&["train-0", "train-1"]), "node"), ["n1", NODE]);
+        self.lab.await_pod("mixed/train-1");
+
+        for units in ["belay-agent", "belay-keeper", BOTH] {
+            let epoch = self.record(NODE)["epoch"].as_u64();
+            self.systemctl(&format!("restart {units}"));
+            self.await_armed();
+            assert!(self.record(NODE)["epoch"].as_u64() > epoch, "a restart of {units} disarms first");
+        }
+        let inode = "stat -c %i /run/belay/belay.sock";
+        assert_eq!(self.lab.exec("mixed/train-1", "main", &["sh", "-c", inode]).ok(), self.sh(inode));
+    }
+
+    fn crashes_cost_no_reset_and_no_disarming(&self) {
+        let epoch = self.record(NODE)["epoch"].clone();
+        // More often than systemd's default limit allows.
+        for _ in 0..6 {
+            let (keeper, opens) = (self.node.keeper().unwrap(), self.node.dog().opens);
+            keeper.signal(Signal::SIGKILL);
+            eventually("a new keeper takes the watchdog", secs(30), || self.node.dog().opens > opens);
+        }
+        let agent = self.node.agent().unwrap();
+        agent.signal(Signal::SIGKILL);
+        eventually("a new agent runs", secs(30), || self.node.agent().is_some_and(|new| new != agent));
+        self.await_armed();
+        self.stays_up(2);
+        assert_eq!(self.record(NODE)["epoch"], epoch);
+    }
+
+    fn stopping_disarms_first(&self) {
+        let drop_in = "/run/systemd/system/belay-agent.service.d/test.conf";
+        self.write(drop_in, "[Service]\nRestart=no\nTimeoutStopSec=4s");
+        self.systemctl("daemon-reload");
+
+        // With no agent, the keeper's unit disarms.
+        self.node.agent().unwrap().signal(Signal::SIGKILL);
+        self.systemctl("stop belay-keeper");
+        self.assert_disarmed();
+        self.systemctl("start belay-agent");
+        self.await_armed();
+
+        // With no API server, both wait for it, past the agent's timeout.
+        self.lab.block_api(NODE);
+        self.systemctl(&format!("--no-block stop {BOTH}"));
+        self.stays_up(6);
+        assert_eq!(self.activity(), "deactivating\ndeactivating");
+        self.lab.heal(NODE);
+        self.systemctl(&format!("stop {BOTH}"));
+        self.assert_disarmed();
+
+        self.sh(&format!("rm {drop_in}; systemctl daemon-reload"));
+        self.systemctl("start belay-agent");
+        self.await_armed();
+    }
+
+    fn rotated_certificates_need_no_restart(&self) {
+        let agent = self.node.agent();
+        let logs = |text: &str| eventually(text, secs(60), || self.node.unit_log("belay-agent").contains(text));
+        let issue = |subject: &str| {
+            let pki = self.lab.dir().join("pki");
+            self.sh(&format!(
+                "cd /etc/belay; openssl req -x509 -config /dev/null -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes \
+                 -CA {0}/ca.crt -CAkey {0}/ca.key -subj {subject} -addext extendedKeyUsage=clientAuth \
+                 -keyout client.key -out client.crt",
+                pki.display()
+            ));
+        };
+        let mut kubeconfig: Value = serde_saphyr::from_str(&self.sh("cat /etc/belay/kubeconfig")).unwrap();
+        self.write("/etc/belay/kubeconfig", "users: [half written");
+        logs("keeping the old credentials");
+        self.await_armed();
+
+        // The API server names the user that it refuses, which shows that a working connection was given up.
+        issue("/CN=stranger");
+        kubeconfig["users"][0]["user"] = json!({"client-certificate": "client.crt", "client-key": "client.key"});
+        self.write("/etc/belay/kubeconfig", &kubeconfig.to_string());
+        eventually("the API server sees the new user", secs(60), || {
+            self.status().is_some_and(|status| status["problems"].to_string().contains("stranger"))
+        });
+
+        let counter = self.record(NODE)["counter"].as_u64();
+        issue(&format!("/O=belay:agents/CN=belay:node:{NODE}"));
+        eventually("the Lease is renewed", secs(60), || self.record(NODE)["counter"].as_u64() > counter);
+        self.await_armed();
+        assert_eq!(self.node.agent(), agent);
+    }
+
+    fn an_upgrade_restarts_both(&self) {
+        let old = [self.node.agent().unwrap(), self.node.keeper().unwrap()];
+        self.install_package();
+        eventually("the old programs end", secs(60), || !old.iter().any(|process| process.is_alive()));
+        self.await_armed();
+    }
+
+    fn a_shutdown_disarms_before_the_network_goes(&self) {
+        self.node.stop_services();
+        assert_eq!(self.sh("cat /sys/class/net/eth0/operstate"), "down");
+        self.assert_disarmed();
+    }
+
+    fn a_watchdog_that_cannot_stop_keeps_its_keeper(&self) {
+        self.node.crash();
+        self.node.set_watchdog(Watchdog::NoWayOut);
+        self.node.boot();
+        self.node.set_watchdog(Watchdog::Normal);
+        self.await_armed();
+
+        let opens = self.node.dog().opens;
+        let removal = self.node.systemd_sh("timeout 120 dpkg --remove belay");
+        assert!(!removal.success() && removal.stderr.contains("nowayout"), "{removal:?}");
+        eventually("a new keeper takes the watchdog", secs(30), || self.node.dog().opens > opens);
+        assert_eq!(self.record(NODE)["state"], "Unarmed");
+        self.systemctl("start belay-agent");
+        self.await_armed();
+        assert_eq!(self.node.resets(), []);
+    }
+
+    fn is_fenced_and_settles_before_its_kubelet_starts(&self) {
+        self.lab.cut(NODE);
+        eventually("it is tainted", secs(60), || self.lab.taint(NODE, OUT_OF_SERVICE));
+        assert_eq!(self.node.resets().len(), 1);
+
+        self.node.boot();
+        eventually("the agent starts", secs(60), || self.node.agent());
+        holds_for("the kubelet waits", secs(3), || self.node.kubelet().process().is_none());
+        self.lab.heal(NODE);
+        eventually("the kubelet starts", secs(60), || self.node.kubelet().process());
+        assert_eq!(self.record(NODE)["bootID"], self.node.boot_id());
+        let annotations = &self.lab.get(Kind::NODE, NODE).unwrap()["metadata"]["annotations"];
+        assert_eq!(annotations["belay.dev/boot-id"], self.node.boot_id());
+
+        self.await_armed();
+        assert_eq!(self.lab.taint(NODE, OUT_OF_SERVICE), None);
+        let last_reset = self.record(NODE)["lastReset"].to_string();
+        assert!(last_reset.contains("permit ran out"), "{last_reset}");
+    }
+
+    fn removing_disarms(&self) {
+        let refusal = self.lab.kubectl(&["delete", "--dry-run=server", "clusterrolebinding", "belay-systemd"]);
+        assert!(refusal.stderr.contains("is armed"), "{refusal:?}");
+        self.sh("timeout 120 dpkg --purge belay");
+        self.assert_disarmed();
+        self.stays_up(2);
+        assert_eq!((self.node.agent(), self.node.keeper()), (None, None));
+        assert_eq!(self.sh("find /etc/systemd /etc/default /usr/bin /usr/lib/systemd/system -name '*belay*'"), "");
+        assert_eq!(self.node.resets().len(), 1);
+        assert!(["n1", "n2"].iter().all(|name| self.lab.node(name).resets().is_empty()));
+    }
+}
+
+impl Machine<'_> {
+    #[track_caller]
+    fn sh(&self, script: &str) -> String {
+        self.node.systemd_sh(script).ok()
+    }
+
+    #[track_caller]
+    fn systemctl(&self, words: &str) {
+        self.sh(&format!("timeout 60 systemctl {words}"));
+    }
+
+    fn activity(&self) -> String {
+        self.sh(&format!("systemctl is-active {BOTH} || true"))
+    }
+
+    fn write(&self, path: &str, text: &str) {
+        self.sh(&format!("install -D -m600 /dev/stdin {path} <<'END'\n{text}\nEND"));
+    }
+
+    fn install_package(&self) {
+        self.sh(&format!("dpkg --install {}/belay.deb", self.lab.dir().display()));
+    }
+
+    fn new_kubeconfig(&self) -> String {
+        let mut script = self.lab.control_plane().command(repo("systemd/make-kubeconfig").to_str().unwrap());
+        script.arg(NODE).env("KUBECONFIG", self.lab.kubeconfig()).env("HOME", self.lab.dir()).run().ok()
+    }
+
+    fn record(&self, node: &str) -> Value {
+        let lease = self.lab.get(Kind::LEASE, &format!("{NAMESPACE}/{node}")).unwrap_or_default();
+        serde_json::from_str(lease["metadata"]["annotations"]["belay.dev/record"].as_str().unwrap_or("null")).unwrap()
+    }
+
+    fn status(&self) -> Option<Value> {
+        serde_json::from_str(&self.node.systemd_sh("belay status -o json").stdout).ok()
+    }
+
+    #[track_caller]
+    fn await_armed(&self) {
+        eventually("the node is armed", secs(120), || {
+            let record = self.record(NODE);
+            let armed = record["state"] == "Armed" && record["bootID"] == self.node.boot_id();
+            let well = || self.status().is_some_and(|status| status["problems"] == json!([]));
+            (armed && self.node.dog().running && well() && self.activity() == "active\nactive")
+                .then_some(())
+                .ok_or_else(|| (record.to_string(), self.node.unit_log("belay-agent")))
+        });
+    }
+
+    #[track_caller]
+    fn assert_disarmed(&self) {
+        assert_eq!(self.record(NODE)["state"], "Unarmed");
+        assert!(self.node.is_on() && !self.node.dog().running, "{:?}", self.node.dog());
+    }
+
+    #[track_caller]
+    fn stays_up(&self, seconds: u64) {
+        holds_for("the node stays up", secs(seconds), || self.node.is_on());
+    }
+}

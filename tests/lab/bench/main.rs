@@ -1,0 +1,94 @@
+//! The program behind `make bench`. `docs/performance.md` gives each part's method.
+//!
+//! A part fails if Belay does something wrong, never because it is slow.
+
+#[allow(dead_code)]
+#[path = "../../nic/cni.rs"]
+mod cni;
+#[path = "../mod.rs"]
+mod lab;
+#[allow(dead_code)]
+#[path = "../../nic/net.rs"]
+mod net;
+#[allow(dead_code)]
+#[path = "../cli/story.rs"]
+mod story;
+
+mod barrier;
+mod caller;
+mod failover;
+mod figures;
+mod fleet;
+mod gate;
+mod group;
+mod idle;
+mod nics;
+mod stress;
+mod timeline;
+
+use std::fs;
+use std::time::Duration;
+
+use clap::{Parser, ValueEnum};
+
+/// Measures Belay beside its baselines. Each part prints its tables, and keeps them in target/bench/.
+#[derive(Parser)]
+#[command(name = "bench")]
+struct Args {
+    /// The parts to run [default: all]
+    parts: Vec<Part>,
+    /// How often each timing is taken
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
+    runs: u16,
+    /// The largest size of the fleet
+    #[arg(long, default_value_t = 200, value_parser = clap::value_parser!(u8).range(60..=240))]
+    nodes: u8,
+    /// How long the fleet has no API server
+    #[arg(long, default_value = "5m", value_parser = humantime::parse_duration)]
+    outage: Duration,
+    /// How long the nodes are short of CPU and memory
+    #[arg(long, default_value = "20m", value_parser = humantime::parse_duration)]
+    stress: Duration,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Part {
+    /// From a cut to the taint and the replacement, beside stock Kubernetes
+    Failover,
+    /// From the last pod's call to every pod's release, beside DNS loops
+    Barrier,
+    /// Configuring NICs, beside the CNI plugins
+    Nics,
+    /// From a change of carrier to the pod's readiness
+    Gate,
+    /// Memory, CPU and image size, beside the kubelet
+    Idle,
+    /// Groups of 500 and 5,000 peers
+    Group,
+    /// Many real agents and keepers
+    Fleet,
+    /// Resets on nodes that are short of CPU and memory
+    Stress,
+}
+
+fn main() {
+    let args = Args::parse();
+    let (runs, folder) = (args.runs.into(), lab::repo("target/bench"));
+    fs::create_dir_all(&folder).unwrap();
+    for part in if args.parts.is_empty() { Part::value_variants() } else { &args.parts } {
+        let name = part.to_possible_value().unwrap().get_name().to_owned();
+        story::step(format!("## {name}"));
+        let tables = match part {
+            Part::Failover => failover::run(runs, &folder.join("failover.svg")),
+            Part::Barrier => barrier::run(runs),
+            Part::Nics => nics::run(runs * 3),
+            Part::Gate => gate::run(runs * 2),
+            Part::Idle => idle::run(),
+            Part::Group => group::run(runs),
+            Part::Fleet => fleet::run(args.nodes.into(), args.outage),
+            Part::Stress => stress::run(args.stress),
+        };
+        println!("\n{tables}");
+        fs::write(folder.join(format!("{name}.md")), tables).unwrap();
+    }
+}

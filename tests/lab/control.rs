@@ -1,0 +1,99 @@
+//! The control plane: one host with etcd, the API server, the controller manager and the scheduler.
+
+use std::sync::Arc;
+
+use super::network::{API_IP, CONTROL_PLANE};
+use super::site::Site;
+use super::{Daemon, Host, Lab, eventually, secs};
+
+const ETCD: &str = "http://127.0.0.1:2379";
+
+/// Controllers that nothing here needs, each of which would keep watches open.
+const IDLE_CONTROLLERS: &str = "-horizontalpodautoscaling,-csrapproving,-csrcleaner,-cronjob,-ttl,\
+                                -resourcequota,-replicationcontroller,-endpointslicemirroring";
+
+pub struct ControlPlane {
+    pub host: Arc<Host>,
+    etcd: Daemon,
+    api_server: Daemon,
+    controllers: Daemon,
+    scheduler: Daemon,
+}
+
+impl ControlPlane {
+    /// Starts etcd and the API server.
+    pub fn start(site: &Site) -> Self {
+        let host = Arc::new(Host::start(site, CONTROL_PLANE, 0));
+        let daemon = |line: String| Daemon::new(host.clone(), &line);
+        let (dir, admin) = (site.dir.display(), site.kubeconfig("admin"));
+        let client = format!("--kubeconfig {} --leader-elect=false --secure-port 0", admin.display());
+        let services = if site.spec.dual_stack { "10.96.0.0/24,fd00:96::/112" } else { "10.96.0.0/24" };
+        let plane = Self {
+            etcd: daemon(format!(
+                "etcd --data-dir {dir}/ram/etcd --listen-client-urls {ETCD} --advertise-client-urls {ETCD} \
+                 --listen-peer-urls http://127.0.0.1:2380"
+            )),
+            api_server: daemon(format!(
+                "kube-apiserver --etcd-servers {ETCD} --advertise-address {API_IP} --secure-port 443 \
+                 --tls-cert-file {dir}/pki/api.crt --tls-private-key-file {dir}/pki/api.key \
+                 --kubelet-client-certificate {dir}/pki/api.crt --kubelet-client-key {dir}/pki/api.key \
+                 --kubelet-preferred-address-types InternalIP --token-auth-file {dir}/pki/tokens.csv \
+                 --client-ca-file {dir}/pki/ca.crt \
+                 --authorization-mode Node,RBAC --enable-admission-plugins NodeRestriction --allow-privileged \
+                 --service-account-issuer https://lab.invalid --service-account-key-file {dir}/pki/accounts.key \
+                 --service-account-signing-key-file {dir}/pki/accounts.key --service-cluster-ip-range {services}"
+            )),
+            controllers: daemon(format!(
+                "kube-controller-manager {client} --root-ca-file {dir}/pki/ca.crt --controllers *,{IDLE_CONTROLLERS} \
+                 --service-account-private-key-file {dir}/pki/accounts.key --kube-api-qps 200 --kube-api-burst 400 \
+                 --cluster-signing-cert-file {dir}/pki/ca.crt --cluster-signing-key-file {dir}/pki/ca.key \
+                 --flex-volume-plugin-dir {dir}/ram/flex"
+            )),
+            scheduler: daemon(format!("kube-scheduler {client}")),
+            host,
+        };
+        plane.etcd.start();
+        plane.api_server.start();
+        plane
+    }
+
+    pub fn start_controllers(&self) {
+        self.controllers.start();
+        self.scheduler.start();
+    }
+}
+
+impl Lab {
+    /// The control plane's host.
+    pub fn control_plane(&self) -> &Host {
+        &self.control.host
+    }
+
+    /// The API server. After starting it, call [`Lab::await_api`].
+    pub fn api_server(&self) -> &Daemon {
+        &self.control.api_server
+    }
+
+    /// etcd. It keeps its data when stopped.
+    pub fn etcd(&self) -> &Daemon {
+        &self.control.etcd
+    }
+
+    /// The controller manager.
+    pub fn controller_manager(&self) -> &Daemon {
+        &self.control.controllers
+    }
+
+    /// The scheduler.
+    pub fn scheduler(&self) -> &Daemon {
+        &self.control.scheduler
+    }
+
+    /// Waits until the API server is ready.
+    pub fn await_api(&self) {
+        eventually("the API server is ready", secs(120), || match self.request("GET", "/readyz", None) {
+            Ok((200, _)) => Ok(()),
+            other => Err(other),
+        });
+    }
+}

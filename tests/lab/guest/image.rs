@@ -1,0 +1,134 @@
+//! What a guest is made of, and the initramfs that holds it.
+
+use std::fs;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+
+use super::super::command::tool;
+use super::super::pods::{entries, file_name};
+use super::super::{Run, static_binary, tools};
+
+/// The drivers of the guest's NICs and command channel.
+const DRIVERS: [&str; 3] = ["virtio_pci", "virtio_net", "virtio_console"];
+
+/// A guest to boot. It always has busybox, iproute2's `ip`, `/belay` and `/belay-keeper`.
+#[derive(Clone, Debug, Default)]
+pub struct GuestSpec {
+    modules: Vec<String>,
+    loaded: Vec<String>,
+    files: Vec<(String, Vec<u8>)>,
+    programs: Vec<String>,
+    pub(super) qemu_args: Vec<String>,
+}
+
+impl GuestSpec {
+    /// Loads a kernel module at boot, as in `ipvlan` or `softdog nowayout=1`.
+    pub fn load(mut self, module_and_options: &str) -> Self {
+        self.loaded.push(module_and_options.into());
+        self.module(module_and_options.split(' ').next().unwrap())
+    }
+
+    /// Puts a kernel module where `modprobe` finds it, without loading it.
+    pub fn module(mut self, module: &str) -> Self {
+        self.modules.push(module.into());
+        self
+    }
+
+    /// Adds Intel's 6300ESB watchdog chip, and loads its driver.
+    pub fn i6300esb(self) -> Self {
+        self.qemu_args(&["-device", "i6300esb"]).load("i6300esb")
+    }
+
+    /// Adds an executable file.
+    pub fn file(mut self, path: &str, content: impl Into<Vec<u8>>) -> Self {
+        self.files.push((path.into(), content.into()));
+        self
+    }
+
+    /// Adds a program of this machine to `/usr/local/bin`, with its libraries. It is a name or a path.
+    pub fn program(mut self, program: &str) -> Self {
+        self.programs.push(program.into());
+        self
+    }
+
+    /// Passes more arguments to QEMU.
+    pub fn qemu_args(mut self, args: &[&str]) -> Self {
+        self.qemu_args.extend(args.iter().map(|arg| arg.to_string()));
+        self
+    }
+
+    /// Builds the tree in `root`, and packs it as `archive`. `boot` runs once the modules are loaded.
+    pub(super) fn pack(&self, root: &Path, archive: &Path, boot: &str) {
+        let tree = Tree(root.into());
+        for folder in ["proc", "sys", "dev", "run", "tmp", "sbin", "var/lib", "var/log"] {
+            fs::create_dir_all(root.join(folder)).unwrap();
+        }
+        tree.copy(&tools::bin().join("busybox"), "/bin/busybox");
+        for applet in tool("busybox").arg("--list").run().ok().lines().filter(|applet| *applet != "busybox") {
+            symlink("busybox", root.join("bin").join(applet)).unwrap();
+        }
+        symlink("../bin/busybox", root.join("sbin/modprobe")).unwrap();
+        for binary in ["belay", "belay-keeper"] {
+            tree.copy(&static_binary(binary), &format!("/{binary}"));
+        }
+        for program in self.programs.iter().map(String::as_str).chain(["ip"]) {
+            tree.add_program(program);
+        }
+        tree.add_modules(self.modules.iter().map(String::as_str).chain(DRIVERS));
+        let loads = DRIVERS.into_iter().chain(self.loaded.iter().map(String::as_str));
+        let loads: String = loads.map(|module| format!("modprobe {module}\n")).collect();
+        tree.write("/etc/boot.sh", (loads + boot).as_bytes());
+        tree.write("/init", include_bytes!("init.sh"));
+        for (path, content) in &self.files {
+            tree.write(path, content);
+        }
+        let pack = r#"find . | busybox cpio -o -H newc >"$0""#;
+        tool("sh").current_dir(root).args(["-ec", pack]).arg(archive).run().ok();
+        fs::remove_dir_all(root).unwrap();
+    }
+}
+
+struct Tree(PathBuf);
+
+impl Tree {
+    fn write(&self, path: &str, content: &[u8]) {
+        let target = self.0.join(path.trim_start_matches('/'));
+        fs::create_dir_all(target.parent().unwrap()).unwrap();
+        fs::write(&target, content).unwrap();
+        fs::set_permissions(target, fs::Permissions::from_mode(0o755)).unwrap();
+    }
+
+    fn copy(&self, source: &Path, path: &str) {
+        self.write(path, &fs::read(source).unwrap_or_else(|error| panic!("cannot read {}: {error}", source.display())));
+    }
+
+    fn add_program(&self, program: &str) {
+        let source = PathBuf::from(tool("sh").args(["-c", r#"command -v "$0""#, program]).run().ok());
+        self.copy(&source, &format!("/usr/local/bin/{}", file_name(&source)));
+        for library in tool("ldd").arg(&source).run().stdout.split_whitespace().filter(|word| word.starts_with('/')) {
+            self.copy(Path::new(library), library);
+        }
+    }
+
+    /// Copies modules with those that they need, and the part of `modules.dep` that lists them.
+    fn add_modules<'a>(&self, modules: impl Iterator<Item = &'a str>) {
+        let source = entries(&tools::guest().join("lib/modules")).next().unwrap();
+        let target = format!("/lib/modules/{}", file_name(&source));
+        let read = |file: &str| fs::read_to_string(source.join(file)).unwrap();
+        let (index, built_in) = (read("modules.dep"), read("modules.builtin"));
+        let is = |line: &str, module: &str| {
+            file_name(Path::new(line.split(".ko").next().unwrap())).replace('-', "_") == module.replace('-', "_")
+        };
+        let mut files = Vec::new();
+        for module in modules.filter(|module| !built_in.lines().any(|line| is(line, module))) {
+            let line = index.lines().find(|line| is(line, module)).unwrap_or_else(|| panic!("no module {module}"));
+            files.extend(line.split([':', ' ']).filter(|file| !file.is_empty()));
+        }
+        for file in &files {
+            self.copy(&source.join(file), &format!("{target}/{file}"));
+        }
+        let lines = index.split_inclusive('\n').filter(|line| files.contains(&line.split(':').next().unwrap()));
+        self.write(&format!("{target}/modules.dep"), lines.collect::<String>().as_bytes());
+        self.write(&format!("{target}/modules.builtin"), built_in.as_bytes());
+    }
+}

@@ -1,0 +1,167 @@
+//! Sharing labs between the tests of one process.
+//!
+//! At most `LAB_LIMIT` labs (default 4) are up at once. A lab stays up while a test uses it or waits for it.
+
+use std::collections::BTreeMap;
+use std::ops::Deref;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use super::{Kind, Lab, Spec};
+
+/// The test runner starts a test only when another has ended, so an idle lab waits this long for its next user.
+const LINGER: Duration = Duration::from_secs(1);
+
+static POOL: Mutex<BTreeMap<String, Slot>> = Mutex::new(BTreeMap::new());
+static CHANGED: Condvar = Condvar::new();
+
+/// The lab of one spec, and its queue.
+#[derive(Default)]
+struct Slot {
+    lab: Option<Arc<Lab>>,
+    /// Booting, being tidied or going down: it counts against the limit, and nobody may enter.
+    busy: bool,
+    users: usize,
+    alone: bool,
+    spoiled: bool,
+    waiting: usize,
+}
+
+/// A test's use of a lab.
+///
+/// When the last user leaves, faults are undone and the namespaces from [`Lab::namespace`] are deleted.
+/// After a failure, the logs are kept and the next test gets a new lab.
+pub struct Turn {
+    lab: Option<Arc<Lab>>,
+    key: String,
+}
+
+impl Lab {
+    /// Waits for sole use of the lab with this spec, and boots it if it is not up.
+    pub fn take(spec: Spec) -> Turn {
+        Turn::wait(spec, true)
+    }
+
+    /// Like [`Lab::take`], but beside other tests that share. Each keeps to its own namespace and causes no fault.
+    pub fn share(spec: Spec) -> Turn {
+        Turn::wait(spec, false)
+    }
+
+    /// Undoes what the last turn did to hosts and networks, and removes its namespaces.
+    fn tidy(&self) {
+        self.heal_all();
+        for daemon in [self.etcd(), self.api_server(), self.controller_manager()] {
+            daemon.thaw();
+            daemon.start();
+        }
+        self.await_api();
+        for node in self.nodes() {
+            node.thaw_disk();
+            node.free_disk();
+            if !node.is_on() {
+                node.boot();
+            }
+            for daemon in [node.containerd(), node.kubelet()] {
+                daemon.thaw();
+                daemon.start();
+            }
+        }
+        // The namespace controller would wait 5 s before it deletes anything. Pods are what the next test could feel.
+        for namespace in std::mem::take(&mut *self.namespaces.lock().unwrap()) {
+            self.delete(Kind::NAMESPACE, &namespace);
+            let pods = format!("/api/v1/namespaces/{namespace}/pods?gracePeriodSeconds=1");
+            let _ = self.request("DELETE", &pods, None);
+        }
+        for node in self.nodes() {
+            self.await_ready(node.name());
+        }
+    }
+}
+
+impl Turn {
+    /// Keeps later tests off this lab. For a test that leaves it changed, as by removing a node.
+    pub fn discard(&self) {
+        pool().get_mut(&self.key).unwrap().spoiled = true;
+    }
+
+    fn wait(spec: Spec, alone: bool) -> Self {
+        let limit = std::env::var("LAB_LIMIT").map_or(4, |limit| limit.parse().expect("LAB_LIMIT must be a number"));
+        let key = spec.identity();
+        let mut slots = pool();
+        slots.entry(key.clone()).or_default().waiting += 1;
+        loop {
+            let up = slots.values().filter(|slot| slot.lab.is_some() || slot.busy).count();
+            let slot = slots.get_mut(&key).unwrap();
+            let open = slot.users == 0 || !(alone || slot.alone || slot.spoiled);
+            if !slot.busy && open && (slot.lab.is_some() || up < limit) {
+                slot.waiting -= 1;
+                slot.users += 1;
+                slot.alone = alone;
+                slot.busy = slot.lab.is_none();
+                let mut turn = Self { lab: slot.lab.clone(), key };
+                drop(slots);
+                if turn.lab.is_none() {
+                    // If this panics, dropping the turn frees the slot.
+                    turn.lab = Some(Arc::new(Lab::boot(spec)));
+                    change(&turn.key, |slot| (slot.lab, slot.busy) = (turn.lab.clone(), false));
+                }
+                return turn;
+            }
+            slots = CHANGED.wait(slots).unwrap_or_else(PoisonError::into_inner);
+        }
+    }
+}
+
+impl Deref for Turn {
+    type Target = Lab;
+
+    fn deref(&self) -> &Lab {
+        self.lab.as_ref().unwrap()
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        let failed = std::thread::panicking();
+        if let Some(lab) = self.lab.take().filter(|_| failed) {
+            lab.report();
+        }
+        let last = change(&self.key, |slot| {
+            slot.users -= 1;
+            slot.spoiled |= failed;
+            slot.busy = slot.users == 0;
+            slot.busy
+        });
+        if last {
+            let key = self.key.clone();
+            std::thread::spawn(move || hand_over(&key));
+        }
+    }
+}
+
+/// Makes a lab that nobody uses ready for the next test, or takes it down.
+fn hand_over(key: &str) {
+    let start = Instant::now();
+    let (mut lab, spoiled) = change(key, |slot| (slot.lab.take(), std::mem::take(&mut slot.spoiled)));
+    let wanted = || change(key, |slot| slot.waiting > 0);
+    while !spoiled && !wanted() && start.elapsed() < LINGER {
+        std::thread::sleep(LINGER / 20);
+    }
+    let keep =
+        !spoiled && wanted() && lab.as_ref().is_some_and(|lab| catch_unwind(AssertUnwindSafe(|| lab.tidy())).is_ok());
+    if !keep {
+        let _ = catch_unwind(AssertUnwindSafe(|| lab = None));
+    }
+    change(key, |slot| (slot.lab, slot.busy) = (lab, false));
+}
+
+fn change<T>(key: &str, change: impl FnOnce(&mut Slot) -> T) -> T {
+    let result = change(pool().get_mut(key).unwrap());
+    CHANGED.notify_all();
+    result
+}
+
+fn pool() -> MutexGuard<'static, BTreeMap<String, Slot>> {
+    POOL.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,48 @@
+//! Following objects as they change, for when the moment matters.
+
+use std::sync::{Arc, Mutex};
+use std::time::SystemTime;
+
+use futures::{AsyncBufReadExt, StreamExt};
+use serde_json::Value;
+
+use super::{Kind, Lab};
+
+/// The changes to some objects since the watch began. It ends when dropped.
+pub struct Watch {
+    seen: Arc<Mutex<Vec<(SystemTime, Value)>>>,
+    task: tokio::task::JoinHandle<()>,
+}
+
+impl Lab {
+    /// Watches the objects in a namespace, or everywhere if it is `""`. Returns once no change can be missed.
+    pub fn watch(&self, kind: Kind, namespace: &str) -> Watch {
+        let path = kind.collection(namespace);
+        let list = self.call("GET", &format!("{path}?limit=1"), None).unwrap();
+        let from = list["metadata"]["resourceVersion"].as_str().unwrap();
+        let request = http::Request::get(format!("{path}?watch=true&resourceVersion={from}")).body(Vec::new()).unwrap();
+        let (client, seen) = (self.api.client.clone(), Arc::new(Mutex::new(Vec::new())));
+        let log = seen.clone();
+        let task = self.api.runtime.spawn(async move {
+            let mut lines = std::pin::pin!(client.request_stream(request).await.unwrap().lines());
+            while let Some(Ok(line)) = lines.next().await {
+                let at = SystemTime::now();
+                log.lock().unwrap().push((at, serde_json::from_str(&line).unwrap()));
+            }
+        });
+        Watch { seen, task }
+    }
+}
+
+impl Watch {
+    /// When an object first satisfied `wanted`, if one has. A deletion counts, with the object's last state.
+    pub fn first(&self, wanted: impl Fn(&Value) -> bool) -> Option<SystemTime> {
+        self.seen.lock().unwrap().iter().find(|(_, event)| wanted(&event["object"])).map(|(at, _)| *at)
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}

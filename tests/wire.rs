@@ -288,7 +288,7 @@ fn packets_keep_their_bytes() {
 }
 
 const FENCED: &str = r#"{
-    "protocol": 1, "counter": 41, "node": "n1", "nodeUID": "u1", "bootID": "b1", "state": "Fenced", "epoch": 3,
+    "protocol": 1, "counter": 41, "uptime": 410, "node": "n1", "nodeUID": "u1", "bootID": "b1", "state": "Fenced", "epoch": 3,
     "timing": {"permitMs": 20000, "watchdogMs": 5000, "heartbeatMs": 500},
     "addresses": ["10.0.0.1:9757", "[fd00::1]:9757"], "zone": "a", "key": "0123456789abcdef",
     "guardians": [{"name": "n2", "uid": "u2", "addresses": ["10.0.0.2:9757"]}], "strikes": 1,
@@ -296,7 +296,7 @@ const FENCED: &str = r#"{
               "attested": ["n2"], "outcome": "FailedOver"},
     "lastReset": "its permit ran out"}"#;
 const OBSERVING: &str = r#"{
-    "protocol": 1, "counter": 0, "node": "n1", "nodeUID": "u1", "bootID": "b1", "state": "Unarmed", "epoch": 0,
+    "protocol": 1, "counter": 0, "uptime": 9, "node": "n1", "nodeUID": "u1", "bootID": "b1", "state": "Unarmed", "epoch": 0,
     "rehearsing": true, "why": {"reason": "ObserveMode", "message": "fences are only reported"},
     "timing": {"permitMs": 3000, "watchdogMs": 1000, "heartbeatMs": 100},
     "addresses": [], "guardians": [], "strikes": 0}"#;

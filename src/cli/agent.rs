@@ -69,7 +69,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         Ok(config) => config,
         Err(error) => {
             // The agent will not be there to disarm the node later.
-            if is_armed(&args.place).await && args.lock()?.is_some() {
+            if args.armed_as().await?.is_some() && args.lock()?.is_some() {
                 tracing::error!("{error:#}");
                 disarm(&args).await?;
             }
@@ -89,8 +89,14 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         () = &mut stop => return Ok(ExitCode::SUCCESS),
     };
 
+    let node = args.name()?;
+    if let Some(former) = args.armed_as().await?.filter(|former| *former != node) {
+        tracing::warn!("this node is armed as {former}, and is disarmed before it runs as {node}");
+        args.disarm_as(former).await?;
+    }
+
     let (configs, config) = watch::channel(Arc::new(config));
-    let (context, _node) = args.context(config).await?;
+    let (context, _node) = args.context(node, config).await?;
     let (fencing, observer) = Fencing::new(context.clone(), &args.place)?;
     let listener = health::http::bind(args.listen)
         .await
@@ -110,26 +116,45 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
 }
 
 async fn disarm(args: &Args) -> anyhow::Result<()> {
-    while is_armed(&args.place).await {
+    while let Some(node) = args.armed_as().await? {
         if let Some(_lock) = args.lock()? {
             tracing::info!("disarming the node");
-            let (context, _node) = args.context(watch::channel(Arc::default()).1).await?;
-            Fencing::new(context, &args.place)?.0.run(async {}).await;
+            args.disarm_as(node).await?;
         }
         tokio::time::sleep(LOCK_POLL).await;
     }
     Ok(())
 }
 
-/// A keeper that is there but slow to answer may be armed.
-async fn is_armed(place: &Place) -> bool {
-    match Link::new(&place.keeper_dir).call(&Request::Order(Order::Report)).await {
-        Ok(reply) => matches!(reply.report.duty, Duty::Starting | Duty::Armed | Duty::Stopping),
-        Err(error) => error.kind() == std::io::ErrorKind::TimedOut,
-    }
-}
-
 impl Args {
+    fn name(&self) -> anyhow::Result<String> {
+        match &self.node {
+            Some(node) => Ok(node.clone()),
+            None => Ok(nix::unistd::gethostname()?.to_string_lossy().to_lowercase()),
+        }
+    }
+
+    /// The name under which the keeper is armed, which a change of the host's does not follow.
+    async fn armed_as(&self) -> anyhow::Result<Option<String>> {
+        match Link::new(&self.place.keeper_dir).call(&Request::Order(Order::Report)).await {
+            Ok(reply) if matches!(reply.report.duty, Duty::Starting | Duty::Armed | Duty::Stopping) => reply
+                .report
+                .identity
+                .map_or_else(|| self.name(), |identity| Ok(identity.ward.name.to_string()))
+                .map(Some),
+            // A keeper that is there but slow to answer may be armed.
+            Err(error) if error.kind() == std::io::ErrorKind::TimedOut => self.name().map(Some),
+            _ => Ok(None),
+        }
+    }
+
+    /// The caller holds the lock.
+    async fn disarm_as(&self, node: String) -> anyhow::Result<()> {
+        let (context, _node) = self.context(node, watch::channel(Arc::default()).1).await?;
+        Fencing::new(context, &self.place)?.0.run(async {}).await;
+        Ok(())
+    }
+
     /// Only the holder of this lock writes the node's Lease and gives its keeper orders.
     fn lock(&self) -> anyhow::Result<Option<File>> {
         let path = self.place.keeper_dir.join("agent.lock");
@@ -150,11 +175,11 @@ impl Args {
     }
 
     /// The context, and the watch on the Node that feeds it.
-    async fn context(&self, config: watch::Receiver<Arc<Config>>) -> anyhow::Result<(Context, Watched<OwnNode>)> {
-        let node = match &self.node {
-            Some(node) => node.clone(),
-            None => nix::unistd::gethostname()?.to_string_lossy().to_lowercase(),
-        };
+    async fn context(
+        &self,
+        node: String,
+        config: watch::Receiver<Arc<Config>>,
+    ) -> anyhow::Result<(Context, Watched<OwnNode>)> {
         let cluster = Cluster::connect(self.kubeconfig.as_deref()).await?;
         let watch = cluster.watch_node(&node);
         let (own_node, kubelet) = (watch.subscribe(), health::kubelet::watch(self.kubelet_health));

@@ -6,24 +6,25 @@
 use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context as _, bail, ensure};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::{sleep, timeout};
 
 use super::output::print;
 use crate::cluster::Cluster;
 use crate::cluster::nodes::FENCE_REQUEST;
 use crate::keeper::control::{Link, Request};
-use crate::protocol::agent::REQUEST_LIFE;
 use crate::protocol::ids::NodeName;
 use crate::protocol::message::Ground;
 use crate::protocol::order::{Duty, Order};
 use crate::protocol::record::{Outcome, Record, State};
+use crate::protocol::request::FenceRequest;
 
 const POLL: Duration = Duration::from_millis(200);
-const NOT_GRANTED: &str =
-    "no guardian granted the request, so it is withdrawn; the Node's Events say whether the budget is spent";
+const NOT_GRANTED: &str = "no guardian granted the request, so it is withdrawn; see that the node's agent runs, and in its Events whether the budget is spent";
 
 #[derive(clap::Args)]
 #[command(after_help = "The node must be armed. Its pods are killed without notice, and it resets. \
@@ -46,7 +47,11 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
-    ensure!(args.timeout <= REQUEST_LIFE, "--timeout is at most {}", humantime::format_duration(REQUEST_LIFE));
+    ensure!(
+        args.timeout <= FenceRequest::LIFE,
+        "--timeout is at most {}",
+        humantime::format_duration(FenceRequest::LIFE)
+    );
     match &args.node {
         Some(node) => through_the_api(&args, node.as_str().into()).await?,
         None => on_this_node(&args).await?,
@@ -67,7 +72,7 @@ async fn on_this_node(args: &Args) -> anyhow::Result<()> {
             sleep(POLL).await;
         }
     };
-    if !ends_in_time(args.timeout, plead).await {
+    if Interruption::catch()?.unless(timeout(args.timeout, plead)).await != Some(Ok(())) {
         let report = tell(Order::Withdraw(Ground::Operator)).await?;
         ensure!(matches!(report.duty, Duty::Halted(_)), NOT_GRANTED);
     }
@@ -78,16 +83,13 @@ async fn on_this_node(args: &Args) -> anyhow::Result<()> {
 async fn through_the_api(args: &Args, name: NodeName) -> anyhow::Result<()> {
     let cluster = Cluster::connect(args.kubeconfig.as_deref()).await?;
     let node = cluster.node(&name).await?.with_context(|| format!("there is no node {name}"))?;
-    let record = cluster.lease(&name).await?.and_then(|lease| lease.record);
-    let record = record.with_context(|| format!("{name} has no Belay agent, or one of another protocol version"))?;
-    match (record.state, &record.why) {
-        (State::Armed, _) => confirm(args, &name)?,
-        (State::Fenced, _) => bail!("{name} is fenced already"),
-        (State::Unarmed, why) => {
-            bail!("{name} is not armed: {}", why.as_ref().map_or("no reason given", |why| &why.message))
-        }
-    }
-    cluster.annotate_node(&node, FENCE_REQUEST, Some(record.boot.as_str())).await?;
+    let confirmed = armed(&cluster, &name).await?.boot.clone();
+    confirm(args, &name)?;
+    // The answer may have taken long, and the request must quote a Lease that is current.
+    let record = armed(&cluster, &name).await?;
+    ensure!(record.boot == confirmed, "{name} has booted again meanwhile; nothing was done");
+    let mut interruption = Interruption::catch()?;
+    cluster.annotate_node(&node, FENCE_REQUEST, Some(&FenceRequest::about(&record).to_string())).await?;
     let has_slot =
         async || cluster.ledger().await.is_ok_and(|ledger| ledger.slots.iter().any(|slot| slot.boot == record.boot));
     let granted = async {
@@ -95,7 +97,7 @@ async fn through_the_api(args: &Args, name: NodeName) -> anyhow::Result<()> {
             sleep(POLL).await;
         }
     };
-    if !ends_in_time(args.timeout, granted).await {
+    if interruption.unless(timeout(args.timeout, granted)).await != Some(Ok(())) {
         cluster.annotate_node(&node, FENCE_REQUEST, None).await.context("the request stands for up to a minute")?;
         // A grant may cross the withdrawal.
         sleep(POLL * 5).await;
@@ -103,12 +105,25 @@ async fn through_the_api(args: &Args, name: NodeName) -> anyhow::Result<()> {
     }
     print(&format!("granted: {name} resets within {:?}", record.timing.watchdog()))?;
     let limit = record.timing.certain_death() * 2 + Duration::from_secs(30);
-    let outcome = timeout(limit, outcome(&cluster, &record)).await;
+    let outcome = interruption.unless(timeout(limit, outcome(&cluster, &record))).await;
+    let outcome = outcome.with_context(|| format!("stopped waiting; {name} is fenced all the same"))?;
     match outcome.with_context(|| format!("{name} is not proven to be down after {limit:.0?}; see its Events"))? {
         Outcome::FailedOver => print(&format!("{name} is tainted, and its pods are deleted"))?,
         Outcome::Superseded => print(&format!("{name} has reset and booted again"))?,
     }
     Ok(())
+}
+
+async fn armed(cluster: &Cluster, name: &NodeName) -> anyhow::Result<Arc<Record>> {
+    let record = cluster.lease(name).await?.and_then(|lease| lease.record);
+    let record = record.with_context(|| format!("{name} has no Belay agent, or one of another protocol version"))?;
+    match (record.state, &record.why) {
+        (State::Armed, _) => Ok(record),
+        (State::Fenced, _) => bail!("{name} is fenced already"),
+        (State::Unarmed, why) => {
+            bail!("{name} is not armed: {}", why.as_ref().map_or("no reason given", |why| &why.message))
+        }
+    }
 }
 
 async fn outcome(cluster: &Cluster, armed: &Record) -> Outcome {
@@ -124,11 +139,20 @@ async fn outcome(cluster: &Cluster, armed: &Record) -> Outcome {
     }
 }
 
-/// False if the time runs out, or the operator presses Ctrl-C.
-async fn ends_in_time(limit: Duration, work: impl Future<Output = ()>) -> bool {
-    tokio::select! {
-        result = timeout(limit, work) => result.is_ok(),
-        _ = tokio::signal::ctrl_c() => false,
+/// Ctrl-C, SIGTERM and the loss of the terminal. Once caught, they no longer end the process.
+struct Interruption([Signal; 3]);
+
+impl Interruption {
+    fn catch() -> std::io::Result<Self> {
+        Ok(Self([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?, signal(SignalKind::hangup())?]))
+    }
+
+    /// The result of `work`, unless one of them comes first.
+    async fn unless<T>(&mut self, work: impl Future<Output = T>) -> Option<T> {
+        tokio::select! {
+            result = work => Some(result),
+            _ = futures::future::select_all(self.0.iter_mut().map(|signal| Box::pin(signal.recv()))) => None,
+        }
     }
 }
 

@@ -202,6 +202,46 @@ fn ring_window(position: u16, total: i64) -> Vec<String> {
 mod tests {
     use super::*;
 
+    fn record() -> Value {
+        json!({
+            "protocol": 1, "counter": 1, "node": "n1", "nodeUID": "u1", "bootID": "b1", "state": "Armed", "epoch": 1,
+            "timing": {"permitMs": 3000, "watchdogMs": 1000, "heartbeatMs": 100}, "addresses": [], "key": "k",
+            "guardians": [{"name": "n2", "uid": "u2", "addresses": []}],
+        })
+    }
+
+    #[test]
+    fn a_record_of_another_protocol_or_node_or_with_impossible_values_is_not_read() {
+        let is_read = |pointer: &str, value: Value| {
+            let mut record = record();
+            *record.pointer_mut(pointer).unwrap() = value;
+            let lease = json!({"metadata": {"name": "n1", "annotations": {RECORD: record.to_string()}}});
+            slim(&serde_json::from_value(lease).unwrap()).record.is_some()
+        };
+        let five: Vec<_> =
+            (2..7).map(|nth| json!({"name": format!("n{nth}"), "uid": nth.to_string(), "addresses": []})).collect();
+        assert!(is_read("/counter", json!(2)));
+        for (pointer, value) in [
+            ("/protocol", json!(2)),
+            ("/node", json!("n2")),
+            ("/guardians", json!(five)),
+            ("/timing/watchdogMs", json!(0)),
+        ] {
+            assert!(!is_read(pointer, value), "{pointer}");
+        }
+    }
+
+    #[test]
+    fn the_labels_and_the_budget_of_version_1_stay_as_they_are() {
+        let labels = json!({
+            "belay.dev/state": "Armed", "belay.dev/ring": "26475", "belay.dev/key": "k", "guardian.belay.dev/6ca202c88e549dff": "",
+        });
+        assert_eq!(content(&serde_json::from_value(record()).unwrap())["metadata"]["labels"], labels);
+        let slot = json!({"node": "n1", "nodeUID": "u1", "bootID": "b1", "plea": {"id": 7, "ground": "LostApi"}});
+        let budget = json!({"version": 1, "slots": [slot]});
+        assert_eq!(json!(serde_json::from_value::<Budget>(budget.clone()).unwrap()), budget);
+    }
+
     #[test]
     fn the_window_on_the_ring_narrows_with_the_cluster_and_wraps() {
         assert_eq!(ring_window(100, 5000), ["belay.dev/ring>100,belay.dev/ring<493"]);

@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 
 use super::conditions::Condition;
 use super::{ApiError, Cluster, Watched, optional, version_of};
+use crate::protocol::VERSION;
 use crate::protocol::ids::{BootId, NodeName};
 use crate::protocol::node::{Edit, Node, Taint};
 
@@ -44,6 +45,7 @@ pub struct OwnNode {
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Mark {
+    version: u8,
     #[serde(rename = "bootID")]
     boot: BootId,
     time_added: Time,
@@ -126,7 +128,8 @@ fn tainted(node: &k8s::Node, boot: Option<BootId>) -> Value {
     let time_added = Time(Timestamp::from_second(Timestamp::now().as_second()).unwrap_or_default());
     let (key, value, effect) = (OUT_OF_SERVICE.into(), Some(NODE_SHUTDOWN.into()), NO_EXECUTE.into());
     taints.push(k8s::Taint { key, value, effect, time_added: Some(time_added.clone()) });
-    let annotations = json!({TAINT_MARK: json!(Mark { boot, time_added }).to_string(), FENCING: "fenced"});
+    let annotations =
+        json!({TAINT_MARK: json!(Mark { version: VERSION, boot, time_added }).to_string(), FENCING: "fenced"});
     json!({"metadata": {"annotations": annotations}, "spec": {"taints": taints}})
 }
 
@@ -135,7 +138,7 @@ fn taints(node: &k8s::Node) -> impl Iterator<Item = &k8s::Taint> {
 }
 
 fn mark(node: &k8s::Node) -> Option<Mark> {
-    serde_json::from_str(node.annotations().get(TAINT_MARK)?).ok()
+    serde_json::from_str(node.annotations().get(TAINT_MARK)?).ok().filter(|mark: &Mark| mark.version == VERSION)
 }
 
 fn is_out_of_service(taint: &k8s::Taint) -> bool {
@@ -207,15 +210,15 @@ mod tests {
     #[test]
     fn the_annotations_of_version_1_stay_as_they_are() {
         let (added, key) = ("2026-01-02T03:04:05Z", "node.kubernetes.io/out-of-service");
-        let golden = r#"{"bootID":"b1","timeAdded":"2026-01-02T03:04:05Z"}"#;
+        let golden = r#"{"version":1,"bootID":"b1","timeAdded":"2026-01-02T03:04:05Z"}"#;
         let annotations =
-            json!({"belay.dev/taint": golden, "belay.dev/boot-id": "b2", "belay.dev/fence-request": "b3"});
+            json!({"belay.dev/taint": golden, "belay.dev/boot-id": "b2", "belay.dev/fence-request": "b3/7"});
         let taints = json!([{"key": key, "value": "nodeshutdown", "effect": "NoExecute", "timeAdded": added}]);
         let fenced = node(json!({"metadata": {"annotations": annotations}, "spec": {"taints": taints}}));
         assert_eq!(serde_json::to_string(&mark(&fenced)).unwrap(), golden);
         let read = slim(&fenced);
         assert_eq!(read.taint, Taint::Ours("b1".into()));
-        assert_eq!((read.agent_boot, read.fence_request), (Some("b2".into()), Some("b3".into())));
+        assert_eq!((read.agent_boot, read.fence_request), (Some("b2".into()), Some("b3/7".into())));
         assert_eq!(tainted(&fenced, Some("b2".into()))["metadata"]["annotations"]["belay.dev/fencing"], "fenced");
     }
 

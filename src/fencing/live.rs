@@ -54,7 +54,12 @@ impl Live {
     }
 
     pub async fn ask(&self, request: &Request) -> Option<Reply> {
-        let result = self.link.call(request).await.map_err(|error| error.to_string());
+        let result = self.link.call(request).await.map_err(|error| error.to_string()).and_then(|reply| {
+            match reply.report.bound_to().map(|ward| &ward.name).filter(|name| name.as_str() != &*self.context.node) {
+                Some(other) => Err(format!("the keeper is armed as node {other}; restart the agent to disarm it")),
+                None => Ok(reply),
+            }
+        });
         match (self.keeper.replace(result.clone()), &result) {
             (Ok(old), Err(error)) if !old.report.leaving => tracing::warn!("{error}"),
             (Err(_), Ok(_)) => tracing::debug!("the keeper answers"),

@@ -19,6 +19,7 @@ pub mod notice;
 pub mod order;
 pub mod proof;
 pub mod record;
+pub mod request;
 pub mod time;
 pub mod wire;
 

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::hindrance::Hindrance;
 use super::ids::{BootId, NodeName, NodeUid, Version};
 use super::record::{Record, Stance};
+use super::request::FenceRequest;
 
 /// One version of a Node.
 #[derive(Clone, Debug, PartialEq)]
@@ -36,8 +37,8 @@ pub struct Node {
     pub mode: Option<Arc<str>>,
     /// The annotation `fencing/enabled`.
     pub enabled: Option<Arc<str>>,
-    /// The boot that an operator wants fenced.
-    pub fence_request: Option<BootId>,
+    /// An operator's request for a fence.
+    pub fence_request: Option<FenceRequest>,
     /// Its out-of-service taint.
     pub taint: Taint,
 }

@@ -20,6 +20,8 @@ pub enum Order {
     /// A step in the life of the node's Lease. The keeper ignores one whose `serial` is not above
     /// the last, so an order that was given up on cannot overtake its successors.
     Lease {
+        /// Whose Lease it is. An armed keeper ignores another's.
+        ward: Ward,
         /// When the order was issued.
         serial: Time,
         /// The step.
@@ -107,6 +109,13 @@ pub enum Duty {
     Held,
 }
 
+impl Duty {
+    /// Whether a Lease may say `Armed` on the strength of this watchdog.
+    pub fn is_bound(self) -> bool {
+        matches!(self, Self::Armed | Self::Halted(_))
+    }
+}
+
 /// Why a keeper has stopped feeding for good.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Halt {
@@ -185,6 +194,11 @@ impl Report {
     /// Whether three heartbeats in a row have lacked the answers that make a permit.
     pub fn unanswered(&self) -> bool {
         self.promised.is_none_or(|sent| self.now.since(sent) > self.timing.heartbeat() * 7 / 2)
+    }
+
+    /// The ward whose Lease may say `Armed` on the strength of this keeper's watchdog.
+    pub fn bound_to(&self) -> Option<&Ward> {
+        self.identity.as_ref().filter(|_| self.duty.is_bound()).map(|identity| &identity.ward)
     }
 
     /// What it knows of this ward.

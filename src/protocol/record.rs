@@ -27,6 +27,9 @@ pub struct Record {
     pub protocol: u8,
     /// Changes with each write, because the API server does not commit a write that changes nothing.
     pub counter: u64,
+    /// The node's boot clock at its last write, in seconds. Only the node itself reads it, in a request that quotes it.
+    #[serde(default)]
+    pub uptime: u64,
     /// The node.
     pub node: NodeName,
     /// Its Node's UID.

@@ -10,6 +10,11 @@ use serde::{Deserialize, Serialize};
 pub struct Time(pub u64);
 
 impl Time {
+    /// Whole seconds since the boot.
+    pub fn uptime(self) -> u64 {
+        Duration::from_nanos(self.0).as_secs()
+    }
+
     /// How long after `earlier` this is, or zero.
     pub fn since(self, earlier: Time) -> Duration {
         Duration::from_nanos(self.0.saturating_sub(earlier.0))

@@ -66,9 +66,10 @@ impl Draft {
         }
     }
 
-    pub fn apply(&self, old: &Record) -> Record {
+    pub fn apply(&self, old: &Record, now: Time) -> Record {
         let armed = self.stance == Stance::Armed;
         Record {
+            uptime: now.uptime(),
             state: if armed { State::Armed } else { State::Unarmed },
             rehearsing: self.stance == Stance::Rehearsing,
             why: self.why.as_ref().map(Hindrance::why).or_else(|| old.why.clone()).filter(|_| !armed),
@@ -135,6 +136,7 @@ pub(super) fn first_record<W: World>(
     Record {
         protocol: VERSION,
         counter: old.map_or(0, |old| old.counter.wrapping_add(1)),
+        uptime: agent.world.now().uptime(),
         node: agent.me.name.clone(),
         uid: uid.clone(),
         boot: agent.me.boot.clone(),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use futures::{StreamExt, stream};
 
 use super::super::ids::Version;
-use super::super::node::{Edit, Node, Taint};
+use super::super::node::{DoomedPod, Edit, Node, Taint};
 use super::super::notice::{Kind, Notice};
 use super::super::record::{Fence, Lease, Outcome, Record};
 use super::prove::Next;
@@ -59,6 +59,7 @@ impl<W: World> Agent<W> {
             self.world.edit_node(node, Edit::Taint(record.boot.clone())).await?;
         }
         let pods = self.world.doomed_pods(&record.node).await?;
+        let listed = self.world.now();
         // Only a list made while the taint stood is safe: a later one could hold a new boot's pods.
         match self.same_boot(record).await? {
             Some(node) if node.taint == ours => {}
@@ -66,7 +67,11 @@ impl<W: World> Agent<W> {
             None => return Ok(Outcome::Superseded),
         }
         // One pod that cannot be deleted must not keep the others.
-        let deletes = stream::iter(&pods).map(|pod| self.world.force_delete(pod)).buffer_unordered(DELETES_AT_ONCE);
+        let deletes = stream::iter(pods).map(async |pod| {
+            let head_start = pod.head_start.saturating_sub(self.world.now().since(listed));
+            self.world.force_delete(&DoomedPod { head_start, ..pod }).await
+        });
+        let deletes = deletes.buffer_unordered(DELETES_AT_ONCE);
         deletes.fold(Ok(()), async |all, one| all.and(one)).await?;
         Ok(Outcome::FailedOver)
     }

@@ -35,7 +35,6 @@ use std::time::Duration;
 use futures::future::{join5, select};
 use tokio::sync::Notify;
 
-pub use self::plea::REQUEST_LIFE;
 pub use self::world::{Api, Setback, Settings, Sight, World};
 use super::budget::Writes;
 use super::guardians::Guardians;

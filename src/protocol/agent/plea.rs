@@ -6,7 +6,7 @@ use futures::future::join3;
 
 use super::super::budget::Slot;
 use super::super::message::{Ground, Plea};
-use super::super::node::{Edit, Taint};
+use super::super::node::{Edit, Node, Taint};
 use super::super::notice::{Kind, Notice};
 use super::super::order::{Duty, Order, Report};
 use super::super::time::Time;
@@ -17,8 +17,6 @@ const LOST_API_FOR: Duration = Duration::from_secs(2);
 const DEAD_KUBELET_FOR: Duration = Duration::from_secs(10);
 /// The kubelet has waited 30 s itself before it reports this.
 const DEAD_RUNTIME_FOR: Duration = Duration::from_secs(30);
-/// An operator's request is dropped after this, so that it cannot reset the node hours later.
-pub const REQUEST_LIFE: Duration = Duration::from_secs(60);
 
 /// Since when something has been true without a break.
 #[derive(Default)]
@@ -37,7 +35,7 @@ impl<W: World> Agent<W> {
     }
 
     async fn keep_plea(&self) {
-        let [mut kubelet, mut runtime, mut request] = <[Streak; 3]>::default();
+        let [mut kubelet, mut runtime] = <[Streak; 2]>::default();
         let (mut made, mut lapsed) = (None, None);
         loop {
             self.next_pulse().await;
@@ -45,10 +43,10 @@ impl<W: World> Agent<W> {
             self.report_lapse(&report, &mut lapsed);
             let (now, settings) = (self.world.now(), self.world.settings());
             let (node, failing) = (self.view().node.clone(), self.view().writes.failing_since);
-            let requested = node.as_ref().is_some_and(|node| node.fence_request.as_ref() == Some(&self.me.boot));
+            let requested = node.as_ref().is_some_and(|node| self.is_requested(node));
             let runtime_down = node.is_some_and(|node| node.runtime_down);
             let grounds = [
-                (Ground::Operator, !request.lasted(requested, now, REQUEST_LIFE) && requested),
+                (Ground::Operator, requested),
                 (Ground::LostApi, failing.is_some_and(|since| now.since(since) >= LOST_API_FOR)),
                 (
                     Ground::DeadKubelet,
@@ -67,6 +65,10 @@ impl<W: World> Agent<W> {
         }
     }
 
+    fn is_requested(&self, node: &Node) -> bool {
+        node.fence_request.as_ref().is_some_and(|request| request.stands(&self.me.boot, self.world.now()))
+    }
+
     /// In observe mode, says when the node would have reset itself.
     fn report_lapse(&self, report: &Report, reported: &mut Option<Time>) {
         let new = report.lapsed.filter(|_| report.lapsed != *reported);
@@ -83,12 +85,10 @@ impl<W: World> Agent<W> {
 
     /// Removes an operator's request once it is stale, or about another boot.
     async fn drop_requests(&self) {
-        let mut request = Streak::default();
         loop {
             self.next_pulse().await;
             let node = self.view().node.clone().filter(|node| node.fence_request.is_some());
-            let stale = request.lasted(node.is_some(), self.world.now(), REQUEST_LIFE);
-            if let Some(node) = node.filter(|node| stale || node.fence_request.as_ref() != Some(&self.me.boot)) {
+            if let Some(node) = node.filter(|node| !self.is_requested(node)) {
                 let _ = self
                     .edit_own(&node, |fresh| (fresh.fence_request == node.fence_request).then_some(Edit::DropRequest))
                     .await;

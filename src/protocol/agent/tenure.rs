@@ -142,7 +142,7 @@ impl<W: World> Tenure<'_, W> {
                 None => draft = Draft::new(self.agent, &record, Intent::Unarmed(Hindrance::Rearming), self.started),
             }
         }
-        self.write(Some(&lease), draft.apply(&record)).await?;
+        self.write(Some(&lease), draft.apply(&record, self.agent.world.now())).await?;
         draft.announce(self.agent, &record);
         self.draft = Some(draft);
         Ok(())
@@ -224,7 +224,7 @@ impl<W: World> Tenure<'_, W> {
 
     async fn order(&mut self, step: Step) -> Option<Rc<Report>> {
         self.serial = self.agent.world.now().max(self.serial + Duration::from_nanos(1));
-        self.agent.tell(Order::Lease { serial: self.serial, step }).await
+        self.agent.tell(Order::Lease { ward: self.agent.me.clone(), serial: self.serial, step }).await
     }
 
     /// Reads the Lease, and makes it this boot's if it is not.

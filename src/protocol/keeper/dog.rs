@@ -111,11 +111,6 @@ impl Dog {
         self.unstoppable
     }
 
-    /// Whether a Lease may say `Armed` on the strength of this watchdog.
-    pub fn is_bound(&self) -> bool {
-        matches!(self.duty(), Duty::Armed | Duty::Halted(_))
-    }
-
     pub fn take_changed(&mut self) -> bool {
         std::mem::take(&mut self.changed)
     }

@@ -6,6 +6,8 @@
 mod dog;
 mod permit;
 mod queries;
+#[cfg(test)]
+mod tests;
 mod wards;
 
 use std::collections::VecDeque;
@@ -43,6 +45,8 @@ pub struct Keeper {
     rehearsal: Rehearsal,
     serial: Time,
     next_beat: Time,
+    /// It has beaten since it last had nothing to do.
+    beaten: bool,
     /// When it was told to end.
     leaving: Option<Time>,
     reliant_until: Time,
@@ -109,6 +113,7 @@ impl Keeper {
             rehearsal: Rehearsal::default(),
             serial: Time(0),
             next_beat: now,
+            beaten: false,
             leaving: None,
             reliant_until: now,
             now,
@@ -121,9 +126,16 @@ impl Keeper {
     /// The next thing to do.
     pub fn poll(&mut self, now: Time) -> Option<Action> {
         self.advance(now);
-        if now >= self.next_beat {
+        // One beat to a round, or a feed that outlasts the heartbeat would leave no turn for anything else.
+        if now >= self.next_beat && !self.beaten {
             self.beat(now);
         }
+        let action = self.next_action(now);
+        self.beaten &= action.is_some();
+        action
+    }
+
+    fn next_action(&mut self, now: Time) -> Option<Action> {
         if self.dog.take_reset(now, self.permit_end()) {
             return Some(Action::Reset);
         }
@@ -145,7 +157,7 @@ impl Keeper {
         Some(Action::SaveBasis(basis))
     }
 
-    /// When to poll again if nothing arrives.
+    /// When to poll again if nothing arrives. After a slow round, that is past.
     pub fn wake_at(&self) -> Time {
         self.next_beat
     }
@@ -211,15 +223,15 @@ impl Keeper {
         self.advance(now);
         match order {
             Order::Report => {}
-            // An armed keeper stays the ward that its Lease names.
-            Order::Identify(new)
-                if self.dog.is_bound() && self.identity.as_ref().is_some_and(|me| me.ward != new.ward) => {}
+            // An armed keeper stays the ward that its Lease names, and only that Lease can release it.
+            Order::Identify(Identity { ward, .. }) | Order::Lease { ward, .. }
+                if self.duty().is_bound() && self.identity.as_ref().is_some_and(|me| me.ward != ward) => {}
             Order::Identify(identity) => {
                 self.identity = Some(identity);
                 self.save = Save::Due;
             }
             Order::Lease { serial, .. } if serial <= self.serial => {}
-            Order::Lease { serial, step } => {
+            Order::Lease { serial, step, .. } => {
                 self.serial = serial;
                 self.follow(now, step);
             }
@@ -311,6 +323,7 @@ impl Keeper {
 
     fn beat(&mut self, now: Time) {
         self.next_beat = now + self.dog.timing().heartbeat();
+        self.beaten = true;
         self.dog.beat();
         self.permit.end_trial(now);
         self.queries.forget_old(now);

@@ -14,6 +14,7 @@ scenarios![
     a_node_that_replaces_the_fenced_one_is_not_tainted,
     a_stalled_prover_deletes_no_pod_of_the_next_boot,
     a_node_rejoins_only_once_its_old_pods_are_gone,
+    kubernetes_gets_one_head_start_however_many_pods_there_are,
     a_foreign_taint_is_left_to_its_owner,
     a_node_that_is_fenced_again_and_again_stays_tainted,
     a_node_without_an_agent_is_no_guardian_and_is_never_tainted,
@@ -130,6 +131,19 @@ fn a_node_rejoins_only_once_its_old_pods_are_gone() {
         sim.rest();
         assert_eq!(sim.count(Seen::Rejoin), 1);
     }
+}
+
+fn kubernetes_gets_one_head_start_however_many_pods_there_are() {
+    let mut sim = cluster(3, BRISK);
+    sim.state_mut().api.head_start = std::time::Duration::from_secs(5);
+    let pods =
+        (100..140).map(|ordinal| crate::world::Pod { ordinal, uid: u64::MAX - ordinal as u64, started_by: None });
+    sim.state_mut().api.entries[0].pods.extend(pods);
+    sim.inject(Fault::Crash(0, FOREVER));
+    sim.wait_for(30 * SEC, |state| state.api.tainted(0));
+    sim.run_for(4 * SEC);
+    assert!(sim.state().api.entries[0].pods.len() >= 40);
+    sim.wait_for_failover(0, 3 * SEC);
 }
 
 fn a_foreign_taint_is_left_to_its_owner() {

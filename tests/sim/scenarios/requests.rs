@@ -11,6 +11,7 @@ scenarios![
     an_api_that_returns_to_some_nodes_first_fences_nobody,
     a_bad_credential_is_no_partition,
     an_operator_can_request_a_fence,
+    a_request_that_the_node_sees_late_fences_nobody,
     a_dead_kubelet_or_runtime_is_a_ground_only_by_choice,
 ];
 
@@ -76,6 +77,20 @@ fn an_operator_can_request_a_fence() {
     sim.rest();
     sim.run_for(90 * SEC);
     assert_eq!((sim.resets(), sim.state().api.node(0).unwrap().fence_request.clone()), (vec![1, 0], None));
+}
+
+fn a_request_that_the_node_sees_late_fences_nobody() {
+    let away = 100 * SEC;
+    let no_api = Fault::Spell(Trouble::Api(Nodes::One(0), ApiHarm::BadCredential), away);
+    for fault in [Fault::Agent(0, Blow::Kill(away)), Fault::Agent(0, Blow::Stall(away)), no_api] {
+        let mut sim = cluster(3, BRISK);
+        sim.inject(fault);
+        sim.run_for(away - 20 * SEC);
+        sim.inject(Fault::RequestFence(0));
+        sim.run_for(away);
+        sim.assert_nobody_fenced();
+        assert_eq!(sim.state().api.node(0).unwrap().fence_request, None);
+    }
 }
 
 fn a_dead_kubelet_or_runtime_is_a_ground_only_by_choice() {

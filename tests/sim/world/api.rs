@@ -20,6 +20,8 @@ pub struct Store {
     pub ledger: Ledger,
     /// The ordinals of the pods that wait for a node.
     pub pending_pods: Vec<usize>,
+    /// How long a guardian waits for Kubernetes to mark a pod, which it never does here.
+    pub head_start: std::time::Duration,
     ring: BTreeSet<(usize, usize)>,
     wards: BTreeMap<NodeUid, BTreeSet<usize>>,
 }

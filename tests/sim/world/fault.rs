@@ -9,6 +9,7 @@ use super::{
 };
 use crate::protocol::node::{Mode, Taint};
 use crate::protocol::record::Lease;
+use crate::protocol::request::FenceRequest;
 use crate::protocol::time::Timing;
 
 /// From SIGTERM to SIGKILL.
@@ -160,9 +161,10 @@ impl State {
                 }
             }
             Fault::RequestFence(node) => {
-                let boot = self.api.node(node).and_then(|node| node.agent_boot.clone());
-                self.hosts[node].boot.operator_asked |= boot.as_ref() == Some(&self.hosts[node].boot.id);
-                self.change_node(node, |node| node.fence_request = boot);
+                let Some(record) = self.api.record(node) else { return };
+                let (request, boot) = (FenceRequest::about(record), record.boot.clone());
+                self.hosts[node].boot.operator_asked |= boot == self.hosts[node].boot.id;
+                self.change_node(node, |node| node.fence_request = Some(request));
             }
             Fault::ForeignTaint(node, span) => {
                 self.swap_taint(node, Taint::Absent, Taint::Foreign);

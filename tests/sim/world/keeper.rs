@@ -188,7 +188,7 @@ impl State {
             } else {
                 let wake = run.core.wake_at();
                 if std::mem::replace(&mut run.timer, wake.0) != wake.0 {
-                    self.queue.push(boot.clock.reaches(wake), Event::KeeperTimer(node));
+                    self.queue.push(boot.clock.reaches(wake).max(now), Event::KeeperTimer(node));
                 }
                 return;
             }

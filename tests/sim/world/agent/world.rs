@@ -160,9 +160,9 @@ impl World for Port {
     }
 
     async fn doomed_pods(&self, node: &NodeName) -> Api<Vec<DoomedPod>> {
-        let node = index(node);
+        let (node, head_start) = (index(node), self.state.borrow().api.head_start);
         let doomed = move |pod: &super::super::Pod| DoomedPod {
-            head_start: Duration::ZERO,
+            head_start,
             namespace: "default".into(),
             name: format!("db-{}", pod.ordinal),
             uid: format!("{node}/{}", pod.uid),
@@ -171,6 +171,9 @@ impl World for Port {
     }
 
     async fn force_delete(&self, pod: &DoomedPod) -> Api<()> {
+        if !pod.head_start.is_zero() {
+            self.sleep_until(self.now() + pod.head_start).await;
+        }
         let (node, uid) = pod.uid.split_once('/').expect("a UID from doomed_pods");
         let (by, node, uid) = (self.node, node.parse().unwrap(), uid.parse().unwrap());
         self.call(Call::DeletePod, DEADLINE, move |state| {

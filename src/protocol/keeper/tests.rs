@@ -1,0 +1,65 @@
+//! What the simulator's machines never do: change their name, or take long over a feed.
+
+use super::super::guardians::Guardian;
+use super::super::ids::Ward;
+use super::*;
+
+fn ward(name: &str) -> Ward {
+    Ward { name: name.into(), boot: "b1".into() }
+}
+
+/// Armed as n1 on the fast profile, with one guardian and a fresh permit.
+fn armed() -> Keeper {
+    let guardian = Guardian { name: "n2".into(), uid: "u2".into(), addresses: [([127, 0, 0, 1], 1).into()].into() };
+    let saved = Saved {
+        identity: Some(Identity { ward: ward("n1"), uid: "u1".into() }),
+        dog: DogState { duty: Duty::Armed, terms: None, device: Some("/dog".into()), timing: Timing::FAST },
+        sets: vec![vec![guardian].into()],
+        basis: Some(Time(0)),
+    };
+    Keeper::new(Time(0), Session(1), saved)
+}
+
+/// Polls until there is nothing to do. Each use of the watchdog takes `delay`. Gives the feeds and the packets.
+fn round(keeper: &mut Keeper, now: &mut Time, delay: Duration) -> (usize, usize) {
+    let (mut feeds, mut packets) = (0, 0);
+    while let Some(action) = keeper.poll(*now) {
+        match action {
+            Action::Dog(op) => {
+                (*now, feeds) = (*now + delay, feeds + usize::from(op == DogOp::Feed));
+                keeper.dog_done(match op {
+                    DogOp::Open(_) => DogResult::Opened { unstoppable: false },
+                    DogOp::SetTimeout(timeout) => DogResult::TimeoutSet(timeout),
+                    DogOp::Feed => DogResult::Fed,
+                    DogOp::Stop => DogResult::Stopped,
+                });
+            }
+            Action::Save(_) => keeper.save_done(true),
+            Action::Send(..) => packets += 1,
+            Action::SaveBasis(_) | Action::Reset => {}
+        }
+    }
+    (feeds, packets)
+}
+
+#[test]
+fn only_its_own_lease_releases_an_armed_keeper() {
+    for (name, duty, packets) in [("renamed", Duty::Armed, 1), ("n1", Duty::Idle, 0)] {
+        let (mut keeper, mut now) = (armed(), Time(1));
+        let (stance, guardians) = (Stance::Unarmed, Guardians::default());
+        let step = Step::Committed { sent: now, stance, guardians, timing: Timing::FAST };
+        keeper.obey(now, Order::Identify(Identity { ward: ward(name), uid: "u1".into() }));
+        keeper.obey(now, Order::Lease { ward: ward(name), serial: now, step });
+        assert_eq!((round(&mut keeper, &mut now, Duration::ZERO).1, keeper.duty()), (packets, duty), "{name}");
+    }
+}
+
+#[test]
+fn a_feed_that_outlasts_the_heartbeat_leaves_a_turn_for_packets() {
+    let (mut keeper, mut now, slow) = (armed(), Time(0), Timing::FAST.heartbeat() * 3 / 2);
+    round(&mut keeper, &mut now, slow);
+    for _ in 0..5 {
+        assert!(keeper.wake_at() <= now);
+        assert_eq!(round(&mut keeper, &mut now, slow), (1, 1));
+    }
+}

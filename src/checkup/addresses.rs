@@ -30,7 +30,10 @@ pub(super) fn check(config: &Config, members: &[Member], services: &[IpAddr]) ->
         }
     }
     if found.is_empty() {
-        found.push(Finding::ok(CHECK, "podCIDRs holds every Node's prefix, and no plane covers a node or a Service"));
+        found.push(Finding::ok(
+            CHECK,
+            "podCIDRs holds every Node's prefix, and no plane covers a node or the Service kubernetes",
+        ));
     }
     found
 }

@@ -16,7 +16,7 @@ use crate::config::Config;
 use crate::keeper::Place;
 use crate::keeper::control::{Link, Request};
 use crate::protocol::ids::listed;
-use crate::protocol::order::Order;
+use crate::protocol::order::{Duty, Order};
 use crate::words::first_few;
 
 /// The most items that one finding names.
@@ -77,7 +77,8 @@ pub async fn run(config: &Config, site: Option<&Site>) -> Vec<Finding> {
     }
     let Some(site) = site else { return found };
     let keeper = Link::new(&site.place.keeper_dir).call(&Request::Order(Order::Report)).await.ok();
-    found.extend(watchdog::check(&config.fencing, &site.place.host(), keeper.as_ref().map(|it| it.report.duty)));
+    let held = keeper.as_ref().filter(|it| it.report.duty != Duty::Idle).and_then(|it| it.report.terms.as_ref());
+    found.extend(watchdog::check(&config.fencing, &site.place.host(), held.map(|terms| &*terms.device)));
     found.push(reach::port(config.fencing.port.get(), keeper.and_then(|it| it.listening.ok())));
     match Cluster::connect(site.kubeconfig.as_deref()).await {
         Ok(cluster) => {

@@ -3,17 +3,17 @@
 use super::{Finding, Level};
 use crate::config::{Fencing, Mode};
 use crate::keeper::device;
-use crate::protocol::order::{Duty, FaultKind};
+use crate::protocol::order::FaultKind;
 use crate::sys::host::Host;
 use crate::sys::watchdog::Facts;
 
 const CHECK: &str = "watchdog";
 
-/// `keeper` is the duty of this node's keeper, if one answers.
-pub(super) fn check(fencing: &Fencing, host: &Host, keeper: Option<Duty>) -> Vec<Finding> {
+/// `held` is the device that this node's keeper holds.
+pub(super) fn check(fencing: &Fencing, host: &Host, held: Option<&str>) -> Vec<Finding> {
     let path = fencing.watchdog.display().to_string();
     let mut found = match device::inspect(host, &fencing.watchdog) {
-        Ok(facts) => judge(&path, &facts, keeper.is_some_and(|duty| duty != Duty::Idle)),
+        Ok(facts) => judge(&path, &facts, held.is_some_and(|held| is_same(host, held, &path))),
         Err(fault) if fault.kind == FaultKind::Missing && fencing.load_softdog => {
             vec![softdog(format!("there is no {path}, so softdog is loaded when the node arms"))]
         }
@@ -24,6 +24,15 @@ pub(super) fn check(fencing: &Fencing, host: &Host, keeper: Option<Duty>) -> Vec
         finding.message += " (observe mode needs no watchdog)";
     }
     found
+}
+
+/// `/dev/watchdog` is another name for the first one, and udev may add links.
+fn is_same(host: &Host, one: &str, other: &str) -> bool {
+    let name = |path: &str| {
+        let target = std::fs::read_link(host.path(path)).unwrap_or_else(|_| path.into());
+        target.file_name().map(|name| if name == "watchdog" { "watchdog0".into() } else { name.to_owned() })
+    };
+    name(one) == name(other)
 }
 
 fn judge(path: &str, facts: &Facts, ours: bool) -> Vec<Finding> {
@@ -59,6 +68,15 @@ fn softdog(what: String) -> Finding {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_keepers_device_is_known_by_any_of_its_names_and_no_other() {
+        let root = tempfile::tempdir().unwrap();
+        std::os::unix::fs::symlink("dev/watchdog1", root.path().join("chipset")).unwrap();
+        let host = Host::at(root.path().into());
+        assert!(is_same(&host, "/dev/watchdog", "/dev/watchdog0") && is_same(&host, "/chipset", "/dev/watchdog1"));
+        assert!(!is_same(&host, "/dev/watchdog", "/dev/watchdog1"));
+    }
 
     #[test]
     fn a_running_watchdog_fails_unless_it_is_ours_and_doubtful_ones_warn() {

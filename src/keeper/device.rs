@@ -9,7 +9,7 @@ use nix::errno::Errno;
 use crate::protocol::keeper::{DogOp, DogResult};
 use crate::protocol::order::{Fault, FaultKind};
 use crate::sys::host::{Host, owns_the_kernel};
-use crate::sys::watchdog::{Facts, Watchdog};
+use crate::sys::watchdog::{Facts, Support, Watchdog};
 
 /// The longest timeout, in seconds, that is tried on a device that refuses the profile's.
 const LONGEST_USEFUL: u32 = 120;
@@ -62,10 +62,20 @@ impl Device {
     fn start(&mut self, device: &Path) -> Result<DogResult, Fault> {
         let facts = inspect(&self.host, device)?;
         let dog = Watchdog::open(&self.host.path(device)).map_err(|error| explain(device, &error))?;
-        let magic_close = dog.has_magic_close().map_err(|error| {
+        let Support { magic_close, is_ipmi } = dog.support().map_err(|error| {
             unusable(format!("{} is not a watchdog ({error}); correct fencing.watchdog", device.display()))
         })?;
-        let mut open = Open { dog, nowayout: facts.nowayout == Some(true) };
+        // For IPMI, the facts are another device's or none.
+        let mut open = Open { dog, nowayout: facts.nowayout == Some(true) && !is_ipmi };
+        if is_ipmi {
+            // A close without notice would start it.
+            let _ = stop(&mut open);
+            return Err(unusable(format!(
+                "{} is ipmi_watchdog, whose timeout does not hold in a kernel panic; name the chipset's watchdog in \
+                 fencing.watchdog",
+                device.display()
+            )));
+        }
         // Without sysfs, only an attempt to stop the device shows whether it can be.
         if !magic_close && !matches!(stop(&mut open), Ok(DogResult::Unstoppable)) {
             return Err(stops_on_close(device));

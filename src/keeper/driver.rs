@@ -12,6 +12,7 @@ use super::control::{Packets, Reply, Request, Setup};
 use super::device::Device;
 use super::last_words::LastWords;
 use super::net::Net;
+use super::ports::Ports;
 use super::scribe::Scribe;
 use super::server::Server;
 use super::store::Store;
@@ -28,7 +29,9 @@ pub struct Driver<'a> {
     keeper: Keeper,
     boot: BootId,
     setup: Setup,
-    net: Result<Net, String>,
+    ports: Ports,
+    /// Why there is no port, while there is none.
+    deaf: String,
     packets: Packets,
     device: Device,
     store: Store,
@@ -54,7 +57,8 @@ impl<'a> Driver<'a> {
             keeper: Keeper::new(clock::now(), session, saved),
             boot,
             setup,
-            net: Err("the agent has not set the keeper up yet".into()),
+            ports: Ports::default(),
+            deaf: "the agent has not set the keeper up yet".into(),
             packets: Packets::default(),
             device: Device::new(place.host()),
             store,
@@ -80,7 +84,7 @@ impl<'a> Driver<'a> {
                 return Ok(());
             }
             let (signalled, called, sockets) = self.wait(signals);
-            self.take_packets(sockets);
+            self.take_packets(&sockets);
             if signalled && matches!(signals.read_signal(), Ok(Some(_))) {
                 self.keeper.leave();
                 if !self.keeper.may_end() {
@@ -98,35 +102,37 @@ impl<'a> Driver<'a> {
     }
 
     /// Sleeps until there is something to do. Says whether a signal or a client waits, and which UDP sockets.
-    fn wait(&self, signals: &SignalFd) -> (bool, bool, Vec<usize>) {
-        let udp = self.net.iter().flat_map(Net::descriptors);
+    fn wait(&self, signals: &SignalFd) -> (bool, bool, Vec<bool>) {
+        let udp = self.ports.all().iter().flat_map(Net::descriptors);
         let all = [signals.as_fd()].into_iter().chain(self.server.descriptors()).chain(udp);
         let mut polled: Vec<_> = all.map(|descriptor| PollFd::new(descriptor, PollFlags::POLLIN)).collect();
         // After an error nothing is ready, and the loop comes round again.
         let _ = ppoll(&mut polled, Some(self.keeper.wake_at().since(clock::now()).into()), None);
         let ready = |polled: &PollFd| polled.any().unwrap_or(true);
         let (control, udp) = polled[1..].split_at(self.server.descriptors().count());
-        (ready(&polled[0]), control.iter().any(ready), (0..udp.len()).filter(|&index| ready(&udp[index])).collect())
+        (ready(&polled[0]), control.iter().any(ready), udp.iter().map(ready).collect())
     }
 
-    fn take_packets(&mut self, sockets: Vec<usize>) {
-        let Ok(net) = &mut self.net else { return };
-        let mut buffer = [0; LONGEST_PACKET + 1];
-        let mut peers = Vec::new();
-        for index in sockets {
-            for _ in 0..BATCH {
-                let Some((length, from)) = net.receive(index, &mut buffer) else { break };
-                let message = wire::open(&buffer[..length], &self.setup.keys);
-                match message.and_then(|message| self.keeper.receive(clock::now(), from, message)) {
-                    Ok(()) => {
-                        self.packets.accepted += 1;
-                        peers.push(from);
+    fn take_packets(&mut self, ready: &[bool]) {
+        let (mut buffer, mut ready) = ([0; LONGEST_PACKET + 1], ready.iter());
+        for net in self.ports.all_mut() {
+            let mut peers = Vec::new();
+            for index in (0..net.descriptors().count()).filter(|_| ready.next() == Some(&true)) {
+                for _ in 0..BATCH {
+                    let Some((length, from)) = net.receive(index, &mut buffer) else { break };
+                    let message = wire::open(&buffer[..length], &self.setup.keys);
+                    match message.and_then(|message| self.keeper.receive(clock::now(), from, message)) {
+                        Ok(()) => {
+                            self.packets.accepted += 1;
+                            peers.push(from);
+                        }
+                        Err(refusal) => *self.packets.refused.entry(refusal).or_default() += 1,
                     }
-                    Err(refusal) => *self.packets.refused.entry(refusal).or_default() += 1,
                 }
             }
+            net.favour(clock::now(), peers);
         }
-        net.favour(clock::now(), peers);
+        self.ports.close_idle(clock::now());
     }
 
     fn serve(&mut self, request: Request) -> Reply {
@@ -146,7 +152,7 @@ impl<'a> Driver<'a> {
         self.act();
         Reply {
             report: self.keeper.report(clock::now()),
-            listening: self.net.as_ref().map(Net::port).map_err(Clone::clone),
+            listening: self.ports.current().map(Net::port).ok_or_else(|| self.deaf.clone()),
             fingerprints: self.setup.keys.iter().map(Key::fingerprint).collect(),
             keys,
             packets: self.packets.clone(),
@@ -155,19 +161,11 @@ impl<'a> Driver<'a> {
 
     fn listen(&mut self) {
         let port = self.setup.port;
-        if port == 0 || self.net.as_ref().is_ok_and(|net| net.port() == port) {
-            return;
-        }
-        match Net::bind(port) {
-            Ok(net) => self.net = Ok(net),
-            Err(error) => {
-                let error = format!("cannot listen on UDP port {port} (fencing.port): {error}");
-                self.complain(error.clone());
-                // The old port still brings promises.
-                if self.net.is_err() {
-                    self.net = Err(error);
-                }
-            }
+        if port != 0
+            && let Err(error) = self.ports.move_to(clock::now(), port)
+        {
+            self.deaf = format!("cannot listen on UDP port {port} (fencing.port): {error}");
+            self.complain(self.deaf.clone());
         }
     }
 
@@ -184,7 +182,7 @@ impl<'a> Driver<'a> {
                 }
                 Action::Send(to, message) => {
                     let packet = wire::seal(&message, &self.setup.keys);
-                    let sent = self.net.as_ref().ok().zip(packet).is_some_and(|(net, packet)| net.send(to, &packet));
+                    let sent = self.ports.current().zip(packet).is_some_and(|(net, packet)| net.send(to, &packet));
                     self.packets.sent += u64::from(sent);
                 }
                 Action::Save(saved) => {

@@ -8,6 +8,7 @@ pub mod device;
 mod driver;
 pub mod last_words;
 mod net;
+mod ports;
 mod scribe;
 mod server;
 mod store;

@@ -1,4 +1,4 @@
-//! The keeper's UDP port.
+//! One UDP port of the keeper.
 //!
 //! Each peer that has sent a good packet gets a connected socket on the same port, and with it a queue
 //! of its own in the kernel. A flood from anywhere else then overflows only the queue for strangers.
@@ -23,6 +23,8 @@ pub struct Net {
     common: UdpSocket,
     address: SocketAddr,
     lanes: Vec<Lane>,
+    /// When the last good packet came.
+    pub heard: Time,
 }
 
 struct Lane {
@@ -43,7 +45,7 @@ impl Net {
             if setsockopt(&socket, sockopt::SndBufForce, &SEND_BUFFER).is_err() {
                 socket.set_send_buffer_size(SEND_BUFFER)?;
             }
-            Ok(Self { common: socket.into(), address, lanes: Vec::new() })
+            Ok(Self { common: socket.into(), address, lanes: Vec::new(), heard: Time(0) })
         };
         on(Ipv6Addr::UNSPECIFIED.into()).or_else(|error: io::Error| match error.kind() {
             io::ErrorKind::AddrInUse => Err(error),
@@ -76,6 +78,7 @@ impl Net {
     /// Gives lanes to `peers`, and closes those that have been idle. This renumbers the sockets.
     pub fn favour(&mut self, now: Time, peers: impl IntoIterator<Item = SocketAddr>) {
         for peer in peers {
+            self.heard = now;
             if let Some(lane) = self.lanes.iter_mut().find(|lane| lane.peer == peer) {
                 lane.used = now;
             } else if self.lanes.len() < MOST_LANES {

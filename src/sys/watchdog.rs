@@ -18,6 +18,14 @@ const DISABLE_CARD: i32 = 0x0001;
 /// An open watchdog, which is running. Dropping it leaves it running.
 pub struct Watchdog(File);
 
+/// What a driver says of its open watchdog.
+pub struct Support {
+    /// It keeps running when closed without notice.
+    pub magic_close: bool,
+    /// It is `ipmi_watchdog`, which has no entry in sysfs.
+    pub is_ipmi: bool,
+}
+
 /// What can be known of a watchdog without opening it. Kernels without `CONFIG_WATCHDOG_SYSFS` tell little.
 #[derive(Clone, Debug, Default)]
 pub struct Facts {
@@ -69,12 +77,12 @@ impl Watchdog {
         OpenOptions::new().write(true).open(path).map(Self)
     }
 
-    /// Whether it keeps running when closed without notice. Fails if the file is no watchdog.
-    pub fn has_magic_close(&self) -> io::Result<bool> {
+    /// What its driver says of it. Fails if the file is no watchdog.
+    pub fn support(&self) -> io::Result<Support> {
         let mut info = ioctl::Info::default();
         // SAFETY: the descriptor is open, and `info` has the size that the request names.
         unsafe { ioctl::get_support(self.0.as_raw_fd(), &mut info) }?;
-        Ok(info.options & MAGIC_CLOSE != 0)
+        Ok(Support { magic_close: info.options & MAGIC_CLOSE != 0, is_ipmi: info.identity.starts_with(b"IPMI\0") })
     }
 
     /// Sets the timeout in seconds, which feeds it.
@@ -116,7 +124,7 @@ mod ioctl {
     pub struct Info {
         pub options: u32,
         firmware_version: u32,
-        identity: [u8; 32],
+        pub identity: [u8; 32],
     }
 
     nix::ioctl_read!(get_support, b'W', 0, Info);

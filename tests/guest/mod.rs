@@ -36,7 +36,22 @@ fn disarms_cleanly(ward: &mut Ward) {
 fn i6300esb_arms_disarms_and_resets_a_guest_that_is_cut_off() {
     let mut ward = Ward::boot(&i6300esb());
     disarms_cleanly(&mut ward);
+    for hours in [5, -5] {
+        ward.guest.sh(&format!("date -s @$(($(date +%s) + {hours} * 3600))")).ok();
+        ward.stays_up("when its wall clock jumps", PERMIT + WATCHDOG);
+    }
+    assert!(ward.lab.is_armed(ward.guest.name()));
     assert!(ward.resets_when_cut_off().by_chip);
+}
+
+#[test]
+fn the_ipmi_watchdog_is_refused_and_left_stopped() {
+    let bmc = GuestSpec::default().qemu_args(&["-device", "ipmi-bmc-sim,id=bmc", "-device", "isa-ipmi-kcs,bmc=bmc"]);
+    let ward = Ward::boot(&bmc.load("ipmi_si").load("ipmi_watchdog timeout=1 nowayout=1"));
+    ward.annotate("fencing/mode", Some("taint"));
+    ward.await_reason("WatchdogUnusable");
+    assert!(ward.lab.lease_record(ward.guest.name()).unwrap()["why"].to_string().contains("ipmi_watchdog"));
+    ward.stays_up("after the refusal", WATCHDOG * 3);
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use belay::config::{Config, Invalid, Mode, Parent, PlaneMode};
+use belay::config::{Budget, Config, Invalid, Mode, Parent, PlaneMode};
 use proptest::prelude::*;
 
 const CLEAN: &str = "\
@@ -68,7 +68,20 @@ fn a_file_that_says_nothing_is_the_safe_default() {
         let config = parse(text);
         assert_eq!(config, Config::default(), "{text}");
         assert!(config.planes.is_empty() && config.fencing.mode == Mode::Observe);
+        assert_eq!(config.fencing.budget, Budget::Percent(10));
     }
+}
+
+#[test]
+fn a_duration_reads_in_any_units_and_needs_one() {
+    let with = |text: &str| format!("readiness:\n  repairAfter: {text}\n");
+    let seconds =
+        ["20s", "'20s'", "90s", "1m30s", "1m 30s"].map(|text| parse(with(text)).readiness.repair_after.as_secs());
+    assert_eq!(seconds, [20, 20, 90, 90, 90]);
+    assert_refused(&[
+        (with("30"), "line 2: readiness.repairAfter", "such as 20s or 1m30s"),
+        (with("5s"), "line 2: readiness.repairAfter", "write 20s or more"),
+    ]);
 }
 
 #[test]

@@ -7,6 +7,7 @@ mod fencing;
 mod parent;
 mod plane;
 mod read;
+mod readiness;
 pub mod reload;
 mod tree;
 mod validate;
@@ -25,6 +26,7 @@ pub use error::{Invalid, Problem};
 pub use fencing::{Budget, Fencing, Mode, Profile};
 pub use parent::Parent;
 pub use plane::{Plane, PlaneMode, Route};
+pub use readiness::Readiness;
 pub(crate) use validate::is_dns_label;
 
 /// Where the config is unless `--config` says otherwise.
@@ -44,6 +46,8 @@ pub struct Config {
     pub planes: Vec<Plane>,
     /// Whether and how nodes fence themselves.
     pub fencing: Fencing,
+    /// How readiness is kept true.
+    pub readiness: Readiness,
 }
 
 impl Config {

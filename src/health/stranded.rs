@@ -14,9 +14,6 @@ use crate::cluster::pods::Pod;
 use crate::cluster::{ApiError, Failure, Snapshot};
 use crate::context::Context;
 
-/// How long the kubelet has to do it itself. It compares its pods with the API's every 10 s, and sends again what it
-/// could not during the partition, so by then a container that is no longer ready shows as such.
-const GRACE: Duration = Duration::from_secs(30);
 /// How often the node and the kubelet are checked while any pod is stranded.
 const CHECK: Duration = Duration::from_secs(3);
 /// The reasons with which a kubelet holds a pod unready for its containers' sake.
@@ -38,7 +35,7 @@ pub async fn repair(context: Context, mut snapshots: watch::Receiver<Snapshot<Po
         }
         let well = is_well(&context).await;
         let checked = Instant::now();
-        for pod in clocks.overdue(checked, well, stranded) {
+        for pod in clocks.overdue(checked, context.config().readiness.repair_after, well, stranded) {
             // The rest wait for a fresh check.
             if checked.elapsed() > CHECK {
                 break;
@@ -71,7 +68,7 @@ async fn mark_ready(context: &Context, seen: &Pod) -> Result<(), ApiError> {
         let message = format!(
             "Ready stayed False for {} though the node, the kubelet, the containers and the readiness gates were \
              ready; set it to True",
-            humantime::format_duration(GRACE)
+            humantime::format_duration(context.config().readiness.repair_after)
         );
         super::events::report(context, &pod, "ReadyRepaired", &message);
     }
@@ -92,13 +89,13 @@ struct Clocks {
 }
 
 impl Clocks {
-    fn overdue(&mut self, now: Instant, well: bool, mut stranded: Vec<Arc<Pod>>) -> Vec<Arc<Pod>> {
+    fn overdue(&mut self, now: Instant, grace: Duration, well: bool, mut stranded: Vec<Arc<Pod>>) -> Vec<Arc<Pod>> {
         let mut earlier = std::mem::take(&mut self.since);
         if !well {
             return Vec::new();
         }
         self.since = stranded.iter().map(|pod| (pod.uid.clone(), earlier.remove(&pod.uid).unwrap_or(now))).collect();
-        stranded.retain(|pod| self.since.get(&pod.uid).is_some_and(|since| now - *since >= GRACE));
+        stranded.retain(|pod| self.since.get(&pod.uid).is_some_and(|since| now - *since >= grace));
         stranded
     }
 }
@@ -162,7 +159,14 @@ mod tests {
         let is_overdue_after = |checks: &[(u64, bool, usize)]| {
             let mut clocks = Clocks::default();
             let check = |(second, well, pods): &(u64, bool, usize)| {
-                clocks.overdue(start + Duration::from_secs(*second), *well, vec![Arc::default(); *pods]).len()
+                clocks
+                    .overdue(
+                        start + Duration::from_secs(*second),
+                        Duration::from_secs(30),
+                        *well,
+                        vec![Arc::default(); *pods],
+                    )
+                    .len()
             };
             checks.iter().map(check).sum::<usize>() > 0
         };

@@ -1,0 +1,48 @@
+//! The `readiness` section.
+
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use super::values;
+
+/// A kubelet compares its pods with the API's every 10 s, and sends again what it could not during a partition. So
+/// after two such rounds, a container that is no longer ready shows as such.
+const SHORTEST_GRACE: Duration = Duration::from_secs(20);
+
+/// How readiness is kept true.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Readiness {
+    /// How long the kubelet has to mark a pod Ready again before the agent does.
+    #[serde(deserialize_with = "values::one::<_, Grace, _>")]
+    pub repair_after: Duration,
+}
+
+impl Default for Readiness {
+    fn default() -> Self {
+        Self { repair_after: Duration::from_secs(30) }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+struct Grace(Duration);
+
+impl TryFrom<String> for Grace {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        match humantime::parse_duration(text.trim()) {
+            Ok(grace) if grace >= SHORTEST_GRACE => Ok(Self(grace)),
+            Ok(_) => Err(format!("`{text}` leaves the kubelet too little time; write {SHORTEST_GRACE:?} or more")),
+            Err(_) => Err(format!("`{text}` is no duration; write one with its unit, such as 20s or 1m30s")),
+        }
+    }
+}
+
+impl From<Grace> for Duration {
+    fn from(grace: Grace) -> Self {
+        grace.0
+    }
+}

@@ -1,15 +1,22 @@
 //! Calls the agent over its socket.
 
+use std::io;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use http::Method;
 use http_body_util::{BodyExt, Full};
 use hyper::body::{Bytes, Incoming};
 use hyper_util::rt::TokioIo;
 use serde::de::DeserializeOwned;
+use socket2::{Domain, SockAddr, Socket, Type};
 use tokio::net::UnixStream;
 
+use crate::aside::aside;
 use crate::peers::{Code, Event, Refusal, Request};
+
+/// How long a call waits for a place in the socket's queue. The command cannot end meanwhile.
+const QUEUE_TIME: Duration = Duration::from_secs(1);
 
 /// The agent of this node. It sets no deadline of its own.
 #[derive(Clone, Debug)]
@@ -67,11 +74,24 @@ impl Client {
         Ok(Events { body: self.send(Method::GET, &path, String::new()).await?, buffer: Vec::new() })
     }
 
+    /// A full queue refuses a connection that does not block. One that does gets its turn.
+    async fn connect(&self) -> io::Result<UnixStream> {
+        match UnixStream::connect(&self.socket).await {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            result => return result,
+        }
+        let (socket, address) = (Socket::new(Domain::UNIX, Type::STREAM, None)?, SockAddr::unix(&self.socket)?);
+        socket.set_write_timeout(Some(QUEUE_TIME))?;
+        let socket = aside(move || socket.connect(&address).map(|()| socket)).await?;
+        socket.set_nonblocking(true)?;
+        UnixStream::from_std(socket.into())
+    }
+
     async fn send(&self, method: Method, path: &str, body: String) -> Result<Incoming, CallError> {
         let request = http::Request::builder().method(method).uri(path).header(http::header::HOST, "belay");
         let request = request.body(Full::new(Bytes::from(body)));
         let request = request.map_err(|error| CallError::Refused(Code::BadRequest.because(error.to_string())))?;
-        let stream = UnixStream::connect(&self.socket).await.map_err(|error| {
+        let stream = self.connect().await.map_err(|error| {
             CallError::Unreachable(format!("cannot reach the agent at {}: {error}", self.socket.display()))
         })?;
         let (mut sender, connection) =

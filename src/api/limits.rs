@@ -38,6 +38,21 @@ pub enum Admission {
     Refuse(Refusal, Option<OwnedSemaphorePermit>),
 }
 
+/// The processes that were refused a moment ago. To turn them away again takes no look at `/proc`.
+#[derive(Default)]
+pub struct Rebuffs(HashMap<i32, (Refusal, Instant)>);
+
+impl Rebuffs {
+    pub fn note(&mut self, pid: i32, refusal: Refusal, now: Instant) {
+        self.0.retain(|_, (_, until)| now < *until);
+        self.0.insert(pid, (refusal, now + INTERVAL));
+    }
+
+    pub fn standing(&self, pid: i32, now: Instant) -> Option<&Refusal> {
+        self.0.get(&pid).filter(|(_, until)| now < *until).map(|(refusal, _)| refusal)
+    }
+}
+
 impl Limits {
     pub fn admit(&self, origin: &Origin, user: u32, now: Instant) -> Admission {
         let mut shares = self.0.lock().unwrap_or_else(PoisonError::into_inner);
@@ -95,6 +110,14 @@ mod tests {
         let served = |at| (0..100).filter(|_| matches!(limits.admit(&pod("a"), 0, at), Admission::Serve(_))).count();
         assert_eq!(served(now), 40);
         assert_eq!(served(now + Duration::from_secs(1)), 10);
+    }
+
+    #[test]
+    fn a_refusal_stands_for_that_process_alone_and_only_until_its_next_turn() {
+        let (mut rebuffs, now) = (Rebuffs::default(), Instant::now());
+        rebuffs.note(7, Code::Busy.because("too many calls"), now);
+        let stands = |pid, at| rebuffs.standing(pid, at).is_some();
+        assert!(stands(7, now) && !stands(8, now) && !stands(7, now + INTERVAL));
     }
 
     #[test]

@@ -11,11 +11,12 @@ use anyhow::Context as _;
 use hyper::service::Service as _;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use nix::sys::socket::{getsockopt, sockopt};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::caller::Caller;
-use super::limits::{Admission, Limits, REQUEST_BYTES, REQUEST_TIME};
+use super::limits::{Admission, Limits, REQUEST_BYTES, REQUEST_TIME, Rebuffs};
 use super::routes;
 use crate::aside::aside;
 use crate::peers::{Peers, Refusal};
@@ -28,16 +29,24 @@ pub async fn serve(peers: Peers, socket: &Path, operator: axum::Router) -> anyho
     // Any user may connect. What it may ask depends on who it turns out to be.
     let listener = listen(socket, 0o666)?;
     let router = routes::router(peers, operator);
-    let limits = Limits::default();
+    let (limits, mut rebuffs) = (Limits::default(), Rebuffs::default());
     loop {
         let Ok(stream) = accept(&listener).await.into_std() else { continue };
+        let pid = getsockopt(&stream, sockopt::PeerCredentials).map_or(0, |peer| peer.pid());
+        if let Some(refusal) = rebuffs.standing(pid, Instant::now()) {
+            refuse(stream, refusal, None);
+            continue;
+        }
         // One at a time: a flood then waits in the kernel's queue, and holds no descriptor of ours.
         let (caller, stream) = aside(move || (Caller::identify(stream.as_fd()), stream)).await;
         match caller.map(|caller| (limits.admit(&caller.origin, caller.process.uid, Instant::now()), caller)) {
             Ok((Admission::Serve(permit), caller)) => {
                 drop(tokio::spawn(answer(stream, caller, router.clone(), permit)))
             }
-            Ok((Admission::Refuse(refusal, permit), _)) => refuse(stream, &refusal, permit),
+            Ok((Admission::Refuse(refusal, permit), _)) => {
+                refuse(stream, &refusal, permit);
+                rebuffs.note(pid, refusal, Instant::now());
+            }
             Err(refusal) => refuse(stream, &refusal, None),
         }
     }

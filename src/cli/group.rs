@@ -90,6 +90,11 @@ impl GroupArgs {
         Ok(Tables { client: Client::new(&self.socket), request, route, events: None, progress })
     }
 
+    /// The table that an earlier command left in `--out`.
+    pub fn saved(&self) -> Option<Table> {
+        serde_json::from_slice(&std::fs::read(self.out.as_ref()?.join("peers.json")).ok()?).ok()
+    }
+
     /// Writes the files, if `--out` asks for them, and says whether it did.
     pub fn save(&self, table: &Table) -> anyhow::Result<bool> {
         let Some(folder) = &self.out else { return Ok(false) };
@@ -199,8 +204,8 @@ pub fn log(line: &str) {
     let _ = writeln!(std::io::stderr(), "belay: {line}");
 }
 
-/// Writes a line to standard output.
-pub fn print(line: &str) -> anyhow::Result<()> {
+/// Writes a line to standard output. A closed pipe is an error, which ends a watch that nobody reads.
+pub fn emit(line: &str) -> anyhow::Result<()> {
     writeln!(std::io::stdout(), "{line}").context("cannot write to standard output")
 }
 

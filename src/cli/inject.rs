@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 
-use super::group::{Barrier, Which, log, print};
+use super::group::{Barrier, Which, emit, log};
 use crate::api::{DEFAULT_SOCKET, csi};
 use crate::config;
 use crate::peers::inject::{self, Injection};
@@ -50,7 +50,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let manifest = manifest.with_context(|| format!("cannot read {name}"))?;
     let (manifest, warnings) = injection.apply(&manifest).with_context(|| format!("cannot inject into {name}"))?;
     warnings.iter().for_each(|warning| log(&format!("warning: {warning}")));
-    print(manifest.strip_suffix('\n').unwrap_or(&manifest))?;
+    emit(manifest.strip_suffix('\n').unwrap_or(&manifest))?;
     Ok(ExitCode::SUCCESS)
 }
 

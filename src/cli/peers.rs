@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 use std::time::Duration;
 
-use super::group::{GroupArgs, Route, print, stopped};
+use super::group::{GroupArgs, Route, emit, stopped};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -26,14 +26,19 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
 }
 
 async fn show(args: &Args) -> anyhow::Result<()> {
-    let mut tables = args.group.open(args.group.which.request(), Route::Peers { watch: args.watch })?;
+    let mut request = args.group.which.request();
+    if request.planes.is_empty() {
+        // The files have the first plane's addresses, and must not move to another's.
+        request.planes = args.group.saved().map(|table| table.planes).unwrap_or_default();
+    }
+    let mut tables = args.group.open(request, Route::Peers { watch: args.watch })?;
     let mut table = tables.next(args.timeout).await?;
     loop {
         let saved = args.group.save(&table)?;
         if !args.watch {
-            return if saved { Ok(()) } else { print(&serde_json::to_string_pretty(&table)?) };
+            return if saved { Ok(()) } else { emit(&serde_json::to_string_pretty(&table)?) };
         }
-        print(&serde_json::to_string(&table)?)?;
+        emit(&serde_json::to_string(&table)?)?;
         // A restarted agent begins with the table that we have.
         let last = table.clone();
         while table == last {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use super::group::{Barrier, GroupArgs, Route, log, print, stopped};
+use super::group::{Barrier, GroupArgs, Route, emit, log, stopped};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -38,7 +38,7 @@ async fn wait(args: &Args) -> anyhow::Result<()> {
         table = tables.next(args.timeout) => table?,
     };
     if !args.group.save(&table)? {
-        print(&serde_json::to_string_pretty(&table)?)?;
+        emit(&serde_json::to_string_pretty(&table)?)?;
     }
     let rank = table.rank.map_or("no rank".into(), |rank| format!("rank {rank}"));
     log(&format!("released: {} of {} in {}; this pod has {rank}", table.peers.len(), table.size, table.group));

@@ -1,7 +1,7 @@
 //! A pod's secondary NICs: observe the kernel, plan, apply, probe.
 //!
 //! A wait goes [`open_planes`], [`Sandbox::open`], [`configure`], then [`check_group`] and [`probe`] once the peers
-//! have recorded their NICs, and [`unconfigure`] if it fails. While the pod runs, [`Changes`] says when to [`inspect`]
+//! have recorded their NICs, and [`unconfigure`] on a duplicate address. While the pod runs, [`Changes`] says when to [`inspect`]
 //! and [`restore`] them. Nothing here keeps state: the kernel holds it all.
 //!
 //! Every call into the kernel runs on a throwaway thread, so none blocks the runtime. The network namespace of the

@@ -1,5 +1,6 @@
 //! One call from one pod: find its group, then wait for it or look at it.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -187,8 +188,13 @@ impl Call {
     async fn begin(&mut self, request: &Request, rule: Rule) -> Result<(Arc<Pod>, Ask), Refusal> {
         request.validate()?;
         let (pod, config) = (self.first_sight().await, self.peers.context.config());
-        let planes = nic::open_planes(&config, &pod.namespace, &request.planes)?;
-        let planes = planes.into_iter().map(|plane| plane.name.clone()).collect();
+        let mut planes = request.planes.clone();
+        let mut named = BTreeSet::new();
+        planes.retain(|plane| named.insert(plane.clone()));
+        // A NIC outlasts its plane's place in the config, and so does the right to look at it.
+        let kept = Record::of(&pod).filter(|_| rule == Rule::Look).map(|record| record.planes).unwrap_or_default();
+        let new: Vec<_> = planes.iter().filter(|plane| !kept.contains_key(*plane)).cloned().collect();
+        nic::open_planes(&config, &pod.namespace, &new)?;
         Ok((pod, Ask { uid: self.uid.clone(), planes, rule, record: None }))
     }
 
@@ -211,19 +217,23 @@ impl Call {
             let fix = "pass --service, with a Service that selects its group";
             return Err(Code::NoService.because(format!("pod {} has no spec.subdomain; {fix}", pod.name)));
         };
-        let (context, started) = (self.peers.context.clone(), Instant::now());
+        let (context, mut missed) = (self.peers.context.clone(), None);
         let selects = loop {
             match context.cluster.service_selector(&pod.namespace, service).await {
                 Ok(selects) => break selects,
                 Err(error) if error.failure == Failure::NotFound => {
                     let missing = format!("Service {}/{service} does not exist", pod.namespace);
-                    if started.elapsed() > SERVICE_GRACE {
+                    if missed.get_or_insert_with(Instant::now).elapsed() > SERVICE_GRACE {
                         let fix = "create a headless Service that selects the group, or name another with --service";
                         return Err(Code::NoService.because(format!("{missing}; {fix}")));
                     }
                     self.say(missing).await;
                 }
-                Err(error) => self.say(error.to_string()).await,
+                // While the API server is away, nobody can make the Service either.
+                Err(error) => {
+                    missed = None;
+                    self.say(error.to_string()).await;
+                }
             }
             tokio::time::sleep(RETRY).await;
         };

@@ -2,7 +2,7 @@
 //!
 //! A call becomes a `spec::Spec`, which names a group. The `group` watches the API and turns what it sees into a
 //! `roster`. The `barrier` judges a roster for one caller, and `call` acts on the verdict. `frameworks`, `spec`,
-//! `roster`, `barrier` and [`files`] are pure.
+//! `roster` and `barrier` are pure.
 
 mod barrier;
 mod call;

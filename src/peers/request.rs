@@ -135,7 +135,9 @@ impl Request {
         match (self.min, self.size) {
             (Some(_), _) if self.no_barrier => bad("--min and --no-barrier exclude each other".into()),
             (Some(min), Some(size)) if min > size => bad(format!("--min {min} is more than --size {size}")),
-            _ if self.planes.len() > MAX_PLANES => bad(format!("a call may name at most {MAX_PLANES} planes")),
+            _ if self.planes.len() > MAX_PLANES => {
+                Err(Code::TooLarge.because(format!("a call may name at most {MAX_PLANES} planes")))
+            }
             _ => Ok(()),
         }
     }

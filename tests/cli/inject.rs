@@ -159,6 +159,12 @@ fn jobs_of_every_kind_are_warned_of_when_their_pods_start_in_turn_or_lack_a_serv
 }
 
 #[test]
+fn a_value_keeps_a_unicode_space_at_its_end() {
+    let manifest = format!("{JOB}later: abc\u{a0}\n");
+    assert_eq!(objects(&injected("", &manifest))[0]["later"], "abc\u{a0}");
+}
+
+#[test]
 fn utf16_reads_as_utf8_does_unless_it_is_cut_short() {
     let bytes: Vec<u8> = format!("\u{feff}{JOB}").encode_utf16().flat_map(u16::to_le_bytes).collect();
     assert_eq!(text(&inject("", &bytes).stdout), injected("", JOB));

@@ -148,6 +148,18 @@ fn what_can_be_refused_without_the_agent_is_refused_at_once() {
 }
 
 #[test]
+fn files_that_a_wait_wrote_keep_the_order_of_their_planes() {
+    let pod = Pod::new();
+    let mut table = peers(1)["table"].take();
+    table["planes"] = json!(["rail", "data"]);
+    std::fs::create_dir(pod.path("out")).unwrap();
+    std::fs::write(pod.path("out/peers.json"), table.to_string()).unwrap();
+    let (listener, mut child) = (pod.listen(), pod.run("peers --out out"));
+    assert!(answer(&listener, 200, &[peers(1)]).1.contains("planes=rail%2Cdata&"));
+    assert!(child.wait().unwrap().success());
+}
+
+#[test]
 fn a_watch_rewrites_the_files_and_prints_a_line_at_each_change_across_a_restart() {
     let pod = Pod::new();
     let (listener, mut child) = (pod.listen(), pod.run("peers --watch --out out -l a=b"));

@@ -78,7 +78,11 @@ pub fn warnings(object: &Node, flags: &[String]) -> Vec<String> {
             warn(job.at("template.spec.subdomain").is_none(), &["--service"], no_service);
         }
         ("apps", "Deployment" | "ReplicaSet") | ("v1", "Pod") => {
-            warn(true, &["--size", "--min"], "left as it is, because only --size can say how large its group is");
+            warn(
+                true,
+                &["--size", "--min"],
+                "left as it is, because it does not say how large its group is; pass --size, --min or --no-barrier",
+            );
         }
         _ => {}
     }

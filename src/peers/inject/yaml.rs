@@ -174,7 +174,7 @@ impl Node {
         let nest = |head: String, node: &Self, inline: bool| {
             let mut lines = node.lines().into_iter();
             let first = inline.then(|| lines.next()).flatten().map_or(head.clone(), |line| format!("{head} {line}"));
-            std::iter::once(first.trim_end().to_owned()).chain(lines.map(indent)).collect::<Vec<_>>()
+            std::iter::once(first.trim_end_matches(' ').to_owned()).chain(lines.map(indent)).collect::<Vec<_>>()
         };
         match self {
             Self::List(items) if !items.is_empty() => items.iter().flat_map(|it| nest("-".into(), it, true)).collect(),

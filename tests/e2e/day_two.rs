@@ -76,8 +76,16 @@ fn while_armed(lab: &Lab) {
         assert!(inside.contains(part) && !inside.contains("warn"), "{part:?} is not in\n{inside}");
     }
     let logs = || ["agent", "keeper"].map(|container| lab.node("n1").belay_logs(container));
-    let quiet = logs();
-    holds_for("the logs are quiet", secs(3), || logs() == quiet);
+    let conditions = || {
+        let node = lab.get(Kind::NODE, "n1").unwrap();
+        let ours = |condition: &&Value| condition["type"].as_str().unwrap().starts_with("belay.dev/");
+        items(&node["status"]["conditions"]).iter().filter(ours).cloned().collect::<Vec<_>>()
+    };
+    eventually("every condition is true", secs(60), || {
+        conditions().iter().filter(|it| it["status"] == "True").count() == 6
+    });
+    let quiet = (logs(), conditions());
+    holds_for("nothing is logged or written through a renewal", secs(12), || (logs(), conditions()) == quiet);
 
     lab.block("n1", "n2", Traffic::UdpPort(9757));
     let name = "kube-node-lease/belay";

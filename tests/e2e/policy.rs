@@ -90,7 +90,7 @@ fn create(kind: Kind, name: &str, mut object: Value) -> Write {
 /// The patch with which a guardian taints a node whose only other taint is `keep`.
 fn fence(boot: &str, keep: &Value) -> Value {
     let taint = json!({"key": OUT_OF_SERVICE, "value": "nodeshutdown", "effect": "NoExecute", "timeAdded": ADDED});
-    let mark = json!({"bootID": boot, "timeAdded": ADDED}).to_string();
+    let mark = json!({"version": 1, "bootID": boot, "timeAdded": ADDED}).to_string();
     let annotations = json!({"belay.dev/taint": mark, "belay.dev/fencing": "fenced"});
     json!({"metadata": {"annotations": annotations}, "spec": {"taints": [keep, taint]}})
 }

@@ -1,7 +1,5 @@
 //! The readiness gate, the repair of NICs, and config changes, through the shipped agent and example.
 
-use std::time::Instant;
-
 use serde_json::{Value, json};
 
 use crate::groups_lab::spec;
@@ -152,17 +150,8 @@ fn a_changed_config_map_applies_without_a_restart_and_a_broken_one_is_reported()
     let original = lab.get(Kind::CONFIG_MAP, &map).unwrap()["data"]["config.yaml"].as_str().unwrap().to_owned();
     let agent = lab.node("n1").agent().unwrap().pid;
     let change = |config: &str, kind: &str, wanted: &str| {
-        lab.patch(Kind::CONFIG_MAP, &map, &json!({"data": {"config.yaml": config}}));
-        let start = Instant::now();
-        eventually(&format!("every Node has {kind} {wanted:?}"), secs(120), || {
-            // The kubelet refreshes a pod's volumes about once a minute, and when the pod changes.
-            let nudge =
-                json!({"metadata": {"annotations": {"nudge": format!("{wanted} {}", start.elapsed().as_secs() / 2)}}});
-            for pod in lab.list(Kind::POD, NAMESPACE) {
-                lab.patch(Kind::POD, &format!("{NAMESPACE}/{}", pod["metadata"]["name"].as_str().unwrap()), &nudge);
-            }
-            lab.list(Kind::NODE, "").iter().all(|node| state(node, kind) == wanted)
-        });
+        let applied = || lab.list(Kind::NODE, "").iter().all(|node| state(node, kind) == wanted);
+        lab.reload(config, &format!("every Node has {kind} {wanted:?}"), applied);
     };
     await_state(&lab, Kind::NODE, "n1", "belay.dev/Plane-orphan", "False/NoParent");
 
@@ -179,6 +168,8 @@ fn a_changed_config_map_applies_without_a_restart_and_a_broken_one_is_reported()
     change(&original, "belay.dev/Plane-late", "");
     await_state(&lab, Kind::NODE, "n1", "belay.dev/Config", "True/Applied");
     assert_eq!(state(&tenant.pod("late"), GATE), "True/PlanesUp", "its NIC outlasts the plane");
+    let answer = crate::socket::as_pod(&tenant, "late", "call '/v1/peers?service=none' -m 2 || true");
+    assert!(answer.contains("Service reload/none does not exist"), "the pod may still ask about its plane: {answer}");
     lab.sh_in_pod_network(&tenant.at("late"), "ip link del late").ok();
     await_state(&lab, Kind::POD, &tenant.at("late"), GATE, "False/NicBroken");
     let told = || events(&lab, &tenant.namespace, "late", "NicBroken").iter().any(|it| it.contains("no such plane"));

@@ -10,7 +10,7 @@ use crate::workload::{Tenant, bare_pod, column, example, service, with};
 
 /// Runs a script on the pod's node as root, in the pod's cgroup, which is all that tells the agent who calls. The
 /// pod's image has no curl. In the script, `call` is curl on the agent's socket.
-fn as_pod(tenant: &Tenant, pod: &str, script: &str) -> String {
+pub fn as_pod(tenant: &Tenant, pod: &str, script: &str) -> String {
     let object = tenant.pod(pod);
     let sandbox =
         std::fs::read_to_string(tenant.lab.pod_network(&tenant.at(pod)).ancestors().nth(2).unwrap().join("cgroup"))
@@ -58,7 +58,7 @@ fn a_pod_sees_only_its_own_namespace_and_cannot_change_the_sockets_folder() {
 }
 
 #[test]
-fn a_pod_that_holds_all_its_connections_and_calls_without_pause_delays_no_other() {
+fn a_pod_that_holds_all_its_connections_and_fills_the_queue_keeps_no_other_out() {
     let lab = Lab::share(spec());
     let (noisy, quiet) = (Tenant::new(&lab, "noisy"), Tenant::new(&lab, "quiet"));
     noisy.create_all(&[service(), on_n1("noisy", "--size 1")]);
@@ -66,9 +66,11 @@ fn a_pod_that_holds_all_its_connections_and_calls_without_pause_delays_no_other(
     let flag = |name: &str| lab.node("n1").host().path(&format!("/run/noisy-{name}"));
     let script = "for n in $(seq 16); do call '/v1/peers?watch=true' -m 300 >/run/noisy-$n & done
                   for n in $(seq 16); do until [ -s /run/noisy-$n ] || ((SECONDS > 120)); do sleep 0.1; done; done
+                  perl -MSocket -e 'until (-e q(/run/noisy-stop) || time - $^T > 30) { socket(S, PF_UNIX, SOCK_STREAM, 0);
+                    connect(S, sockaddr_un(q(/run/belay/belay.sock))); close(S) }' &
                   touch /run/noisy-full
                   until [ -e /run/noisy-stop ] || ((SECONDS > 240)); do call '/v1/peers?size=[1-50]' || true; sleep 0.1; done
-                  for job in $(jobs -p); do kill $(cat /proc/$job/task/$job/children); done";
+                  for job in $(jobs -p); do kill $(cat /proc/$job/task/$job/children) || true; done";
     let answers = std::thread::scope(|scope| {
         let noise = scope.spawn(|| as_pod(&noisy, "noisy", script));
         eventually("the noisy pod holds 16 connections", secs(120), || flag("full").exists());
@@ -81,7 +83,8 @@ fn a_pod_that_holds_all_its_connections_and_calls_without_pause_delays_no_other(
         answers.contains("a pod may hold 16 connections at once\"}\n 429") && !answers.contains(" 200"),
         "{answers}"
     );
-    assert!(!quiet.log("quiet").contains("too many"));
+    let log = quiet.log("quiet");
+    assert!(!log.contains("too many") && !log.contains("cannot reach the agent"), "{log}");
 }
 
 const TCP: &str = "TCP sockets";
@@ -110,7 +113,7 @@ fn holdings(node: &Node) -> BTreeMap<String, usize> {
 
 /// The watches that the API server has open on pods, slices and jobs in single namespaces.
 fn watches(lab: &Lab) -> u32 {
-    let metrics = lab.request("GET", "/metrics", None).unwrap().1;
+    let metrics = lab.api_metrics();
     let lines = metrics.lines().filter(|line| line.starts_with("apiserver_longrunning_requests{"));
     let ours = lines.filter(|line| !line.contains("scope=\"cluster\"") && line.contains("verb=\"WATCH\""));
     let ours = ours.filter(|line| ["\"pods\"", "\"endpointslices\"", "\"jobs\""].iter().any(|it| line.contains(it)));

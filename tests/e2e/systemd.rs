@@ -6,8 +6,8 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 
 use crate::lab::{
-    Kind, Lab, NAMESPACE, Node, NodeSpec, OUT_OF_SERVICE, Run, Signal, Spec, Watchdog, eventually, holds_for, items,
-    repo, secs, tools,
+    Kind, Lab, Node, NodeSpec, OUT_OF_SERVICE, Run, Signal, Spec, Watchdog, eventually, holds_for, items, repo, secs,
+    tools,
 };
 use crate::workload::{Tenant, bare_pod, column, service};
 
@@ -36,6 +36,7 @@ fn a_packaged_node_lives_beside_daemonset_nodes() {
     machine.serves_pods_across_restarts();
     machine.crashes_cost_no_reset_and_no_disarming();
     machine.stopping_disarms_first();
+    machine.a_new_name_disarms_the_old_one_first();
     machine.rotated_certificates_need_no_restart();
     machine.an_upgrade_restarts_both();
     machine.a_shutdown_disarms_before_the_network_goes();
@@ -90,6 +91,8 @@ impl Machine<'_> {
             let record = self.record("n1");
             record["state"] == "Armed" && items(&record["guardians"]).iter().any(|guardian| guardian["name"] == NODE)
         });
+        let checked = self.sh("belay check --kubeconfig /etc/belay/kubeconfig || true");
+        assert!(checked.contains(&format!("belay:node:{NODE} has all")), "{checked}");
         let keeper = format!("/proc/{}", self.node.keeper().unwrap().pid);
         let status = fs::read_to_string(format!("{keeper}/status")).unwrap();
         assert!(status.contains("Seccomp:\t2") && status.contains("NoNewPrivs:\t1"), "{status}");
@@ -160,6 +163,18 @@ impl Machine<'_> {
 
         self.sh(&format!("rm {drop_in}; systemctl daemon-reload"));
         self.systemctl("start belay-agent");
+        self.await_armed();
+    }
+
+    /// As when the host's name changes, and the agent then crashes.
+    fn a_new_name_disarms_the_old_one_first(&self) {
+        let defaults = self.sh("cat /etc/default/belay");
+        self.write("/etc/default/belay", "NODE_NAME=renamed\nBELAY_AGENT_ARGS=--settle-timeout 1s");
+        self.node.agent().unwrap().signal(Signal::SIGKILL);
+        eventually("the watchdog stops", secs(60), || !self.node.dog().running);
+        self.assert_disarmed();
+        self.write("/etc/default/belay", &defaults);
+        self.systemctl("restart belay-agent");
         self.await_armed();
     }
 
@@ -287,8 +302,7 @@ impl Machine<'_> {
     }
 
     fn record(&self, node: &str) -> Value {
-        let lease = self.lab.get(Kind::LEASE, &format!("{NAMESPACE}/{node}")).unwrap_or_default();
-        serde_json::from_str(lease["metadata"]["annotations"]["belay.dev/record"].as_str().unwrap_or("null")).unwrap()
+        self.lab.lease_record(node).unwrap_or_default()
     }
 
     fn status(&self) -> Option<Value> {

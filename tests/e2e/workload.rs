@@ -193,10 +193,11 @@ impl<'a> Tenant<'a> {
         self.says(pod, cause);
     }
 
-    /// The names of the links in the pod, as the kernel lists them.
+    /// The names of the links in the pod, up or down, less the tunnels that some kernels put in every namespace.
     pub fn links(&self, pod: &str) -> Vec<String> {
-        let links = self.lab.sh_in_pod_network(&self.at(pod), "ip -j link show up").json();
-        items(&links).iter().filter_map(|link| link["ifname"].as_str().map(str::to_owned)).collect()
+        let links = self.lab.sh_in_pod_network(&self.at(pod), "ip -j -d link show").json();
+        let is_made = |link: &&Value| link["linkinfo"]["info_data"]["remote"].is_null();
+        items(&links).iter().filter(is_made).filter_map(|link| link["ifname"].as_str().map(str::to_owned)).collect()
     }
 
     /// Connects from one pod to `address` in another, and gives the source address that arrives there.

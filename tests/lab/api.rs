@@ -128,15 +128,34 @@ impl Lab {
         });
     }
 
+    /// The API server's metrics.
+    #[track_caller]
+    pub fn api_metrics(&self) -> String {
+        self.insist("GET", "/metrics", None).expect("the API server has metrics")
+    }
+
     #[track_caller]
     pub(super) fn call(&self, method: &str, path: &str, body: Option<&Value>) -> Option<Value> {
-        let start = Instant::now();
+        self.insist(method, path, body).map(|text| serde_json::from_str(&text).unwrap())
+    }
+
+    #[track_caller]
+    fn insist(&self, method: &str, path: &str, body: Option<&Value>) -> Option<String> {
+        let (start, mut unanswered) = (Instant::now(), false);
         loop {
             match self.request(method, path, body) {
-                Ok((200..300, text)) => return Some(serde_json::from_str(&text).unwrap()),
+                Ok((200..300, text)) => return Some(text),
                 Ok((404, _)) => return None,
-                // A server that has just started turns clients away for a moment.
-                Ok((429 | 503, _)) | Err(_) if start.elapsed() < secs(15) => std::thread::sleep(secs(1) / 5),
+                // The try that had no answer went through.
+                Ok((409, _)) if unanswered && method == "POST" => {
+                    let name = body.and_then(|body| body["metadata"]["name"].as_str()).unwrap();
+                    return self.insist("GET", &format!("{path}/{name}"), None);
+                }
+                // A server that has just started turns clients away, and one that shares two cores can be slow.
+                result @ (Ok((429 | 503 | 504, _)) | Err(_)) if start.elapsed() < secs(60) => {
+                    unanswered |= matches!(result, Err(_) | Ok((504, _)));
+                    std::thread::sleep(secs(1) / 5);
+                }
                 other => panic!("{method} {path}: {other:?}"),
             }
         }

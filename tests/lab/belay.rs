@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::PathBuf;
+use std::time::Instant;
 
 use serde_json::{Value, json};
 
@@ -38,6 +39,26 @@ impl Lab {
         for pod in self.list(Kind::POD, NAMESPACE) {
             self.delete(Kind::POD, &format!("{NAMESPACE}/{}", pod["metadata"]["name"].as_str().unwrap()));
         }
+    }
+
+    /// Replaces the config, restarts nothing, and waits until `applied` says that it is in force.
+    #[track_caller]
+    pub fn reload(&self, config: &str, what: &str, applied: impl Fn() -> bool) {
+        let map = self.patch(
+            Kind::CONFIG_MAP,
+            &format!("{NAMESPACE}/belay-config"),
+            &json!({"data": {"config.yaml": config}}),
+        );
+        let start = Instant::now();
+        eventually(what, secs(120), || {
+            // The kubelet refreshes a pod's volumes about once a minute, and when the pod changes.
+            let nudge = format!("{} {}", map["metadata"]["resourceVersion"], start.elapsed().as_secs() / 2);
+            for pod in self.list(Kind::POD, NAMESPACE) {
+                let pod = format!("{NAMESPACE}/{}", pod["metadata"]["name"].as_str().unwrap());
+                self.patch(Kind::POD, &pod, &json!({"metadata": {"annotations": {"nudge": nudge}}}));
+            }
+            applied()
+        });
     }
 
     /// A copy of `daemonset/` with this `config.yaml`, for `kubectl apply -k` and `delete -k`.
@@ -79,8 +100,7 @@ impl Lab {
 
     /// The record in a node's Lease, if it has one.
     pub fn lease_record(&self, node: &str) -> Option<Value> {
-        let lease = self.get(Kind::LEASE, &format!("{NAMESPACE}/{node}"))?;
-        serde_json::from_str(lease["metadata"]["annotations"]["belay.dev/record"].as_str()?).ok()
+        record_in(&self.get(Kind::LEASE, &format!("{NAMESPACE}/{node}"))?)
     }
 
     /// Whether the node's Lease says `Armed`.
@@ -100,6 +120,11 @@ impl Node {
     pub fn belay_logs(&self, container: &str) -> String {
         self.logs(&format!("{NAMESPACE}_"), container)
     }
+}
+
+/// The record that a Lease holds.
+pub fn record_in(lease: &Value) -> Option<Value> {
+    serde_json::from_str(lease["metadata"]["annotations"]["belay.dev/record"].as_str()?).ok()
 }
 
 /// The Belay image as `daemonset/` names it, with its tag.

@@ -33,7 +33,7 @@ use std::sync::{Arc, Mutex};
 
 pub use api::{Kind, condition, items};
 pub use bare::BareNode;
-pub use belay::{NAMESPACE, OUT_OF_SERVICE, image_name};
+pub use belay::{NAMESPACE, OUT_OF_SERVICE, image_name, record_in};
 pub use command::{Output, Run};
 pub use daemon::Daemon;
 pub use dog::{DogState, Watchdog};

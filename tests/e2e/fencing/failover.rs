@@ -113,8 +113,11 @@ fn other_taints_stay_as_they_were() {
     rig.await_guardians("n2", &["n1", "n3"]);
 
     // Someone is quicker than Belay, and uses the very same taint.
+    let guardians = ["n1", "n3"].map(|name| rig.agent(name));
+    guardians.iter().for_each(|agent| agent.signal(Signal::SIGSTOP));
     rig.node("n2").crash();
     rig.kubectl(&["taint", "node", "n2", &format!("{OUT_OF_SERVICE}=nodeshutdown:NoExecute")]).ok();
+    guardians.iter().for_each(|agent| agent.signal(Signal::SIGCONT));
     let before = theirs("n2");
     rig.await_event_saying("n2", "NotTainted", "left to its owner");
     rig.node("n2").boot();

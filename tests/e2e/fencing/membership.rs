@@ -43,7 +43,11 @@ fn two_nodes_have_the_api_as_their_tie_breaker(rig: &Rig) {
 }
 
 fn a_node_without_an_agent_is_no_peer_and_is_never_tainted(rig: &Rig) {
-    rig.add_node(NodeSpec::default().without_belay_image()).crash();
+    let node = rig.add_node(NodeSpec::default().without_belay_image());
+    holds_for("it is no guardian while it runs", secs(4), || {
+        rig.record("n1")["guardians"].as_array().unwrap().len() == 1
+    });
+    node.crash();
     holds_for("it is left alone", LONG_ENOUGH, || !rig.is_tainted("n3") && rig.record("n3").is_null());
     rig.await_guardians("n1", &["n2"]);
 }

@@ -191,3 +191,29 @@ fn a_bad_config_is_refused_and_leaves_the_node_unarmed() {
     rig.nothing_happens_for(secs(1));
     rig.configure(CONFIG);
 }
+
+#[test]
+fn a_changed_port_profile_or_mode_applies_to_armed_nodes_without_a_restart_or_a_reset() {
+    let rig = armed("reload");
+    let processes = || ["n1", "n2", "n3"].map(|name| (rig.agent(name), rig.keeper(name)));
+    let before = processes();
+    let reload = |keys: &str, names: &[&str], pointer: &str, wanted: &str| {
+        let shows = |name: &&str| rig.record(name).pointer(pointer).is_some_and(|it| it.to_string().contains(wanted));
+        rig.reload(&format!("fencing: {{{keys}}}"), &format!("{pointer} is {wanted}"), || names.iter().all(shows));
+    };
+
+    // n1 has only its guardians, and cannot learn that they have moved.
+    rig.block_api("n1");
+    reload("mode: taint, profile: fast, port: 9800", &["n2", "n3"], "/addresses/0", ":9800");
+    rig.nothing_happens_for(LONG_ENOUGH);
+    rig.heal("n1");
+
+    let all = ["n1", "n2", "n3"];
+    reload("mode: taint, port: 9800", &all, "/timing/permitMs", "20000");
+    all.iter().for_each(|name| rig.await_armed(name));
+    assert!(rig.nodes().iter().all(|node| node.dog().timeout == secs(5)));
+    reload("mode: observe", &all, "/why/reason", "ObserveMode");
+    eventually("the watchdogs stop", secs(30), || rig.nodes().iter().all(|node| !node.dog().running));
+    rig.nothing_happens_for(secs(1));
+    assert_eq!(processes(), before);
+}

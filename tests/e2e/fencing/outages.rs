@@ -3,8 +3,13 @@
 use std::net::UdpSocket;
 use std::time::{Duration, Instant};
 
-use super::rig::{LONG_ENOUGH, Rig, armed, assert_says};
-use crate::lab::{CONTROL_PLANE, Traffic, eventually, secs};
+use belay::protocol::ids::{Session, Ward};
+use belay::protocol::message::{Body, Message};
+use belay::protocol::time::Time;
+use belay::protocol::wire::{Key, seal};
+
+use super::rig::{LONG_ENOUGH, Rig, armed, assert_says, text};
+use crate::lab::{CONTROL_PLANE, Kind, NAMESPACE, Traffic, eventually, secs};
 
 fn rig() -> Rig {
     armed("outages")
@@ -75,16 +80,38 @@ fn an_api_that_commits_nothing_or_hangs_is_no_contact() {
 }
 
 #[test]
+fn an_api_that_answers_reads_and_takes_no_write_is_no_contact() {
+    let rig = rig();
+    let _refusal =
+        rig.refuse("leases", "object.metadata.name == 'n2' && object.metadata.labels['belay.dev/state'] != 'Fenced'");
+    eventually("its writes fail", secs(60), || rig.http("n2", "/readyz").contains("refused by the test"));
+    assert_says(&rig.belay("n2", &["nodes"]).stdout, "n3");
+    rig.fails_over("n2", || rig.block("n2", "*", Traffic::Udp));
+    rig.await_resets(&["n2"]);
+}
+
+#[test]
 fn a_flood_costs_no_permit() {
     let rig = rig();
     let flooder = rig.add_host("flooder");
+    let scares =
+        || rig.nodes().iter().map(|node| node.belay_logs("keeper").matches("running out").count()).sum::<usize>();
+    let scares_before = scares();
+    // Genuine, but for a session that is over.
+    let secret = rig.get(Kind::SECRET, &format!("{NAMESPACE}/belay-key")).unwrap();
+    let key: k8s_openapi::ByteString = serde_json::from_value(secret["data"]["key"].clone()).unwrap();
+    let (ward, guardian) =
+        (Ward { name: "n9".into(), boot: "b1".into() }, text(&rig.record("n1")["nodeUID"]).as_str().into());
+    let body = Body::Heartbeat { path: 0, every_ms: 100, enlisted: true, reliant: false, plea: None };
+    let replay = Message { ward, guardian, stamp: Time(1), session: Session(1), body };
+    let replay = seal(&replay, &[Key::from_secret(&key.0)]).unwrap();
     // With the API out of the way, only packets can keep the permits running.
     rig.api_server().freeze();
     let targets: Vec<_> = rig.nodes().iter().map(|node| (node.ip(), 9757)).collect();
     flooder.in_network(|| {
         let socket = UdpSocket::bind("0.0.0.0:0").unwrap();
         let forged = [b"BLAY\x01\x01".as_slice(), &[7; 150]].concat();
-        let packets = [&forged[..], &forged[..9], &[0; 1400]];
+        let packets = [&forged[..], &forged[..9], &[0; 1400], &replay];
         let end = Instant::now() + Duration::from_secs(8);
         for (packet, target) in
             packets.iter().cycle().flat_map(|packet| targets.iter().map(move |to| (packet, to))).take(3_000_000)
@@ -97,8 +124,8 @@ fn a_flood_costs_no_permit() {
     });
     rig.api_server().thaw();
     rig.nothing_happens_for(secs(2));
-    for reason in ["forged", "malformed", "oversized"] {
+    for reason in ["forged", "malformed", "oversized", "replayed"] {
         assert!(rig.metric("n1", &format!("belay_packets_refused_total{{reason=\"{reason}\"}}")) > 1000.0, "{reason}");
     }
-    assert!(!rig.node("n1").belay_logs("keeper").lines().rev().take(1).any(|line| line.contains("permit is")));
+    assert_eq!(scares(), scares_before);
 }

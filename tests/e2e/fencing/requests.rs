@@ -6,7 +6,7 @@ use super::rig::{Rig, assert_says, start_witnesses};
 use crate::lab::{BUSYBOX, Kind, NAMESPACE, Spec, eventually, holds_for, items, secs, static_binary};
 
 /// Longer than a guardian takes to grant a plea.
-const PAST_A_GRANT: std::time::Duration = secs(85);
+const PAST_A_GRANT: std::time::Duration = secs(95);
 
 fn rig(name: &str) -> Rig {
     let config = "fencing: {mode: taint, profile: fast, repeatLimit: 0, onDeadKubelet: true, onDeadRuntime: true}";
@@ -131,6 +131,7 @@ fn an_api_that_returns_to_some_nodes_45_seconds_late_fences_nobody() {
     rig.api_server().start();
     rig.await_api();
     rig.nothing_happens_for(secs(45));
+    assert_eq!(rig.metric("n3", "belay_fence_requested"), 1.0);
     rig.heal("n3");
     rig.nothing_happens_for(PAST_A_GRANT - secs(45));
     assert!(slots(&rig).is_empty());

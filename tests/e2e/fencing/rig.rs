@@ -8,8 +8,7 @@ use std::time::{Duration, SystemTime};
 use serde_json::{Value, json};
 
 use crate::lab::{
-    BUSYBOX, Kind, Lab, NAMESPACE, OUT_OF_SERVICE, Process, Spec, Turn, WITNESS, condition, eventually, holds_for,
-    items, secs,
+    BUSYBOX, Kind, Lab, OUT_OF_SERVICE, Process, Spec, Turn, WITNESS, condition, eventually, holds_for, items, secs,
 };
 
 /// Tests fence the same nodes over and over.
@@ -119,10 +118,7 @@ impl Rig {
 
     /// What the node's Lease says.
     pub fn record(&self, name: &str) -> Value {
-        let lease = self.get(Kind::LEASE, &format!("{NAMESPACE}/{name}")).unwrap_or_default();
-        lease["metadata"]["annotations"]["belay.dev/record"]
-            .as_str()
-            .map_or(Value::Null, |text| serde_json::from_str(text).unwrap())
+        self.lease_record(name).unwrap_or_default()
     }
 
     pub fn condition(&self, name: &str, kind: &str) -> Value {

@@ -46,7 +46,7 @@ pub fn run(size: usize, outage: Duration) -> String {
 fn guardians(lab: &Lab) -> BTreeMap<String, Vec<String>> {
     let name = |name: &Value| name.as_str().unwrap().to_owned();
     let armed = lab.select(Kind::LEASE, NAMESPACE, "belay.dev/state=Armed").into_iter().map(|lease| {
-        let record: Value = serde_json::from_str(&name(&lease["metadata"]["annotations"]["belay.dev/record"])).unwrap();
+        let record = crate::lab::record_in(&lease).unwrap();
         (name(&lease["metadata"]["name"]), items(&record["guardians"]).iter().map(|it| name(&it["name"])).collect())
     });
     armed.collect()
@@ -97,7 +97,7 @@ fn sum_of(node: &BareNode, file: &str, title: &str, columns: [usize; 2]) -> f64 
 
 /// The API server's count of the requests from all but itself.
 fn requests(lab: &Lab) -> f64 {
-    let (_, metrics) = lab.request("GET", "/metrics", None).unwrap();
+    let metrics = lab.api_metrics();
     let counts = metrics.lines().filter(|line| line.starts_with("apiserver_flowcontrol_dispatched_requests_total"));
     let counts = counts.filter(|line| line.contains(r#"flow_schema="service-accounts""#));
     counts.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()

@@ -25,7 +25,7 @@ rules:
   - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [list, watch]}
   - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [list, watch]}
   - {apiGroups: [kubeflow.org], resources: [mpijobs], verbs: [list, watch]}
-  # Peers: this namespace's UID stands for the cluster in the MACs of plane NICs.
+  # This namespace's UID stands for the cluster: in the MACs of plane NICs, and so that no other cluster disarms a node.
   - {apiGroups: [""], resources: [namespaces], resourceNames: [kube-system], verbs: [get]}
   # Readiness: write the gate belay.dev/network-ready, and repair a Ready condition that a partition left False.
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}

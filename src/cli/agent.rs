@@ -17,13 +17,16 @@ use crate::config::{self, Config};
 use crate::context::Context;
 use crate::fencing::Fencing;
 use crate::keeper::Place;
-use crate::keeper::control::{Link, Request};
+use crate::keeper::control::{Link, Reply, Request};
 use crate::peers::Peers;
 use crate::protocol::order::{Duty, Order};
 use crate::sys::host::try_lock;
 use crate::{api, health};
 
 const LOCK_POLL: Duration = Duration::from_millis(50);
+const REFUSED_PAUSE: Duration = Duration::from_secs(5);
+/// How long an agent tries to disarm the node under a former name, for which its credentials may not be good.
+const RENAME_PATIENCE: Duration = Duration::from_secs(15);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -92,7 +95,11 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let node = args.name()?;
     if let Some(former) = args.armed_as().await?.filter(|former| *former != node) {
         tracing::warn!("this node is armed as {former}, and is disarmed before it runs as {node}");
-        args.disarm_as(former).await?;
+        let outcome = tokio::time::timeout(RENAME_PATIENCE, args.disarm_as(former)).await;
+        if let Err(cause) = outcome.unwrap_or_else(|_| Ok(Err("its Lease could not be written".into())))? {
+            // The agent serves pods all the same. It leaves that keeper alone, and its status says what to do.
+            tracing::error!("the node stays armed under its old name: {cause}");
+        }
     }
 
     let (configs, config) = watch::channel(Arc::new(config));
@@ -117,11 +124,16 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
 
 async fn disarm(args: &Args) -> anyhow::Result<()> {
     while let Some(node) = args.armed_as().await? {
+        let mut pause = LOCK_POLL;
         if let Some(_lock) = args.lock()? {
             tracing::info!("disarming the node");
-            args.disarm_as(node).await?;
+            // To give up would have the caller kill an armed keeper. The credentials are read anew each time.
+            if let Err(refusal) = args.disarm_as(node).await? {
+                tracing::error!("{refusal}");
+                pause = REFUSED_PAUSE;
+            }
         }
-        tokio::time::sleep(LOCK_POLL).await;
+        tokio::time::sleep(pause).await;
     }
     Ok(())
 }
@@ -134,9 +146,13 @@ impl Args {
         }
     }
 
+    async fn ask_keeper(&self) -> std::io::Result<Reply> {
+        Link::new(&self.place.keeper_dir).call(&Request::Order(Order::Report)).await
+    }
+
     /// The name under which the keeper is armed, which a change of the host's does not follow.
     async fn armed_as(&self) -> anyhow::Result<Option<String>> {
-        match Link::new(&self.place.keeper_dir).call(&Request::Order(Order::Report)).await {
+        match self.ask_keeper().await {
             Ok(reply) if matches!(reply.report.duty, Duty::Starting | Duty::Armed | Duty::Stopping) => reply
                 .report
                 .identity
@@ -148,11 +164,12 @@ impl Args {
         }
     }
 
-    /// The caller holds the lock.
-    async fn disarm_as(&self, node: String) -> anyhow::Result<()> {
+    /// The caller holds the lock. The inner error says that the keeper is not this node's to disarm.
+    async fn disarm_as(&self, node: String) -> anyhow::Result<Result<(), String>> {
         let (context, _node) = self.context(node, watch::channel(Arc::default()).1).await?;
-        Fencing::new(context, &self.place)?.0.run(async {}).await;
-        Ok(())
+        Fencing::new(context.clone(), &self.place)?.0.run(async {}).await;
+        let reply = self.ask_keeper().await;
+        Ok(reply.map_or(Ok(()), |reply| reply.check_owner(&context.node, context.cluster.known_identity())))
     }
 
     /// Only the holder of this lock writes the node's Lease and gives its keeper orders.

@@ -9,13 +9,13 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context as _, bail, ensure};
+use anyhow::{Context as _, anyhow, bail, ensure};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::{sleep, timeout};
 
 use super::output::print;
-use crate::cluster::Cluster;
 use crate::cluster::nodes::FENCE_REQUEST;
+use crate::cluster::{Cluster, Failure};
 use crate::keeper::control::{Link, Request};
 use crate::protocol::ids::NodeName;
 use crate::protocol::message::Ground;
@@ -25,6 +25,7 @@ use crate::protocol::request::FenceRequest;
 
 const POLL: Duration = Duration::from_millis(200);
 const NOT_GRANTED: &str = "no guardian granted the request, so it is withdrawn; see that the node's agent runs, and in its Events whether the budget is spent";
+const MAY_STAND: &str = "A node that saw the request and then lost the API server may act on it for up to 70 s";
 
 #[derive(clap::Args)]
 #[command(after_help = "The node must be armed. Its pods are killed without notice, and it resets. \
@@ -89,7 +90,13 @@ async fn through_the_api(args: &Args, name: NodeName) -> anyhow::Result<()> {
     let record = armed(&cluster, &name).await?;
     ensure!(record.boot == confirmed, "{name} has booted again meanwhile; nothing was done");
     let mut interruption = Interruption::catch()?;
-    cluster.annotate_node(&node, FENCE_REQUEST, Some(&FenceRequest::about(&record).to_string())).await?;
+    let requested = cluster.annotate_node(&node, FENCE_REQUEST, Some(&FenceRequest::about(&record).to_string())).await;
+    requested.map_err(|error| match error.failure {
+        Failure::Server | Failure::Unreachable => {
+            anyhow!("{error}; the request may stand all the same, for up to 70 s")
+        }
+        _ => error.into(),
+    })?;
     let has_slot =
         async || cluster.ledger().await.is_ok_and(|ledger| ledger.slots.iter().any(|slot| slot.boot == record.boot));
     let granted = async {
@@ -98,10 +105,10 @@ async fn through_the_api(args: &Args, name: NodeName) -> anyhow::Result<()> {
         }
     };
     if interruption.unless(timeout(args.timeout, granted)).await != Some(Ok(())) {
-        cluster.annotate_node(&node, FENCE_REQUEST, None).await.context("the request stands for up to a minute")?;
+        cluster.annotate_node(&node, FENCE_REQUEST, None).await.context("the request stands for up to 70 s")?;
         // A grant may cross the withdrawal.
         sleep(POLL * 5).await;
-        ensure!(has_slot().await, NOT_GRANTED);
+        ensure!(has_slot().await, "{NOT_GRANTED}. {MAY_STAND}");
     }
     print(&format!("granted: {name} resets within {:?}", record.timing.watchdog()))?;
     let limit = record.timing.certain_death() * 2 + Duration::from_secs(30);

@@ -8,7 +8,7 @@ use anyhow::Context as _;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use sha2::{Digest, Sha256};
 
-use super::{Connection, Shared};
+use super::{Cluster, Connection, Shared};
 use crate::aside::aside;
 
 const EVERY: Duration = Duration::from_secs(2);
@@ -24,25 +24,41 @@ pub(super) async fn load(path: &Path) -> anyhow::Result<Connection> {
     Connection::new(config.with_context(|| format!("cannot use {}", path.display()))?)
 }
 
-/// Reconnects whenever the files differ from `seen`. Files that cannot be used leave the old credentials in force.
-pub(super) async fn follow(path: PathBuf, mut seen: Fingerprint, shared: Weak<Shared>) {
+/// Reconnects whenever the files differ from those in use. Until the new ones work, the old stay in force.
+pub(super) async fn follow(path: PathBuf, mut in_use: Fingerprint, shared: Weak<Shared>) {
+    let mut complained = None;
     loop {
         tokio::time::sleep(EVERY).await;
         let Some(shared) = shared.upgrade() else { return };
         // Taken before the load, so that a change during the load is seen next time.
         let now = fingerprint(&path).await;
-        if std::mem::replace(&mut seen, now) == now {
+        if now == in_use {
+            complained = None;
             continue;
         }
-        match load(&path).await {
-            Ok(connection) => {
-                *shared.connection() = connection;
-                shared.generation.send_modify(|generation| *generation += 1);
+        match switch(&path, &shared).await.map_err(|error| format!("{error:#}")) {
+            Ok(()) => {
+                in_use = now;
                 tracing::info!("loaded new credentials from {}", path.display());
             }
-            Err(error) => tracing::warn!("keeping the old credentials: {error:#}"),
+            Err(error) if complained.as_ref() == Some(&error) => {}
+            Err(error) => tracing::warn!("keeping the old credentials: {}", complained.insert(error)),
         }
     }
+}
+
+/// Another cluster has no Lease for this node, which would read as leave to stop the watchdog.
+async fn switch(path: &Path, shared: &Shared) -> anyhow::Result<()> {
+    let connection = load(path).await?;
+    let theirs = Cluster::over(connection.clone()).identity().await?.to_owned();
+    anyhow::ensure!(
+        *shared.identity.get_or_init(|| theirs.clone()) == theirs,
+        "{} is for another cluster; restart the agent to move the node there",
+        path.display()
+    );
+    *shared.connection() = connection;
+    shared.generation.send_modify(|generation| *generation += 1);
+    Ok(())
 }
 
 pub(super) async fn fingerprint(path: &Path) -> Fingerprint {

@@ -7,6 +7,7 @@ mod credentials;
 mod error;
 pub mod events;
 mod eviction;
+mod identity;
 mod leases;
 pub mod nodes;
 pub mod owners;
@@ -43,9 +44,11 @@ struct Shared {
     /// Changes when watches must start again.
     generation: tokio::sync::watch::Sender<u64>,
     lost: std::sync::atomic::AtomicBool,
+    identity: std::sync::OnceLock<String>,
 }
 
 /// A client, and what another can be made from.
+#[derive(Clone)]
 struct Connection {
     config: kube::Config,
     client: kube::Client,
@@ -83,7 +86,8 @@ impl Cluster {
 
     fn over(connection: Connection) -> Self {
         let generation = tokio::sync::watch::Sender::new(0);
-        Self(Arc::new(Shared { connection: connection.into(), generation, lost: false.into() }))
+        let identity = std::sync::OnceLock::new();
+        Self(Arc::new(Shared { connection: connection.into(), generation, lost: false.into(), identity }))
     }
 
     /// The API server's name or address.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::api::core::v1::{Namespace, Service};
+use k8s_openapi::api::core::v1::Service;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::Api;
 use kube::runtime::watcher;
@@ -35,13 +35,6 @@ impl Cluster {
         let selector = watcher::Config::default().labels(&format!("kubernetes.io/service-name={service}"));
         let api = move |client| Api::namespaced(client, &namespace);
         self.watch(api, selector.page_size(PAGE), |slice: EndpointSlice| Some(slice.into()))
-    }
-
-    /// The UID of the namespace `kube-system`, which by custom stands for the cluster.
-    pub async fn identity(&self) -> Result<String, ApiError> {
-        let namespaces = Api::<Namespace>::all(self.client());
-        let namespace = self.call("get namespace kube-system".into(), namespaces.get_metadata("kube-system")).await?;
-        Ok(namespace.metadata.uid.unwrap_or_default())
     }
 }
 

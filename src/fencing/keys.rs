@@ -1,4 +1,4 @@
-//! Supplying the keeper with its port and keys.
+//! Supplying the keeper with its port, its keys and the cluster's identity.
 //!
 //! When the Secret changes, the keeper gets the new key beside the old. The old one goes only when every
 //! armed node's Lease shows the new one, so a node that cannot read the Secret keeps its guardians.
@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use super::live::Live;
-use crate::keeper::control::{Request, Setup};
+use crate::keeper::control::{Reply, Request, Setup};
 use crate::protocol::agent::Agent;
 use crate::protocol::time::{Backoff, Time};
 use crate::protocol::wire::{Key, MOST_KEYS};
@@ -28,11 +28,10 @@ pub(super) async fn supply(agent: &Agent<Live>) {
         if agent.view().stopping {
             continue;
         }
-        let Ok((held, port)) =
-            live.keeper.borrow().as_ref().map(|r| (r.fingerprints.clone(), r.listening.clone().ok())).map_err(drop)
-        else {
-            continue;
-        };
+        let Some(cluster) = live.context.cluster.known_identity() else { continue };
+        let facts =
+            |r: &Reply| (r.fingerprints.clone(), r.listening.clone().ok(), r.cluster.as_deref() != Some(cluster));
+        let Ok((held, port, moved)) = live.keeper.borrow().as_ref().map(facts).map_err(drop) else { continue };
         if keys.is_empty() && !held.is_empty() {
             let Some(reply) = live.ask(&Request::Keys).await else { continue };
             (keys, look_at) = (reply.keys, clock::now() + LOOK_EVERY);
@@ -61,9 +60,10 @@ pub(super) async fn supply(agent: &Agent<Live>) {
             }
             _ => {}
         }
-        let setup = Setup { port: live.context.config().fencing.port.get(), keys: keys.clone() };
+        let setup =
+            Setup { port: live.context.config().fencing.port.get(), keys: keys.clone(), cluster: Some(cluster.into()) };
         let new_keys = !keys.iter().map(Key::fingerprint).eq(held);
-        if !keys.is_empty() && (new_keys || (port != Some(setup.port) && clock::now() >= retry_at)) {
+        if !keys.is_empty() && (new_keys || moved || (port != Some(setup.port) && clock::now() >= retry_at)) {
             live.ask(&Request::Setup(setup)).await;
             retry_at = clock::now() + RETRY;
         }

@@ -54,12 +54,22 @@ impl Live {
     }
 
     pub async fn ask(&self, request: &Request) -> Option<Reply> {
-        let result = self.link.call(request).await.map_err(|error| error.to_string()).and_then(|reply| {
-            match reply.report.bound_to().map(|ward| &ward.name).filter(|name| name.as_str() != &*self.context.node) {
-                Some(other) => Err(format!("the keeper is armed as node {other}; restart the agent to disarm it")),
-                None => Ok(reply),
+        let context = &self.context;
+        let check = |reply: &Reply| reply.check_owner(&context.node, context.cluster.known_identity());
+        let call = async |request| {
+            let reply = self.link.call(request).await.map_err(|error| error.to_string())?;
+            check(&reply).map(|()| reply)
+        };
+        // A keeper that is armed for someone else must hear nothing. Only this agent can arm it, so one look holds.
+        let (look, ours) =
+            (Request::Order(Order::Report), self.keeper.borrow().as_ref().is_ok_and(|r| check(r).is_ok()));
+        let result = async {
+            if !ours {
+                call(&look).await?;
             }
-        });
+            call(request).await
+        };
+        let result = result.await;
         match (self.keeper.replace(result.clone()), &result) {
             (Ok(old), Err(error)) if !old.report.leaving => tracing::warn!("{error}"),
             (Err(_), Ok(_)) => tracing::debug!("the keeper answers"),
@@ -79,11 +89,13 @@ impl Live {
     fn outcome<T>(&self, result: Result<T, ApiError>) -> Api<T> {
         result.map_err(|error| match error.failure {
             Failure::Conflict | Failure::NotFound => Setback::Conflict,
-            _ => {
-                self.warn(&error);
-                Setback::Unknown(error.to_string().into())
-            }
+            _ => self.unknown(&error),
         })
+    }
+
+    fn unknown(&self, error: &ApiError) -> Setback {
+        self.warn(error);
+        Setback::Unknown(error.to_string().into())
     }
 
     /// The host's own addresses in `networks`.
@@ -151,12 +163,16 @@ impl World for Live {
     }
 
     async fn keeper(&self, order: Order) -> Option<Report> {
-        self.ask(&Request::Order(order)).await.map(|reply| reply.report)
+        let reply = self.ask(&Request::Order(order)).await?;
+        // A node arms only once its keeper has saved in which cluster.
+        let saved = reply.report.saved && reply.cluster.as_deref() == self.context.cluster.known_identity();
+        Some(Report { saved, ..reply.report })
     }
 
     fn own_node(&self) -> Sight {
         let snapshot = self.context.own_node.borrow();
         match snapshot.items.values().next() {
+            _ if self.context.cluster.known_identity().is_none() => Sight::Unknown,
             Some(own) => Sight::Seen(own.node.clone()),
             None if snapshot.listed => Sight::Gone,
             None => Sight::Unknown,
@@ -176,16 +192,16 @@ impl World for Live {
     }
 
     async fn lease(&self, name: &NodeName) -> Api<Option<Lease>> {
-        self.outcome(self.context.cluster.lease(name).await)
+        let cluster = &self.context.cluster;
+        // A missing Lease frees the keeper, so first it must be known whose word that is.
+        cluster.identity().await.map_err(|error| self.unknown(&error))?;
+        self.outcome(cluster.lease(name).await)
     }
 
     async fn write_lease(&self, old: Option<&Lease>, record: Record, deadline: Duration) -> Api<Lease> {
         match self.context.cluster.write_lease(old, &record, deadline).await {
             // The namespace is missing, and reading the Lease again would not help.
-            Err(error) if old.is_none() && error.failure == Failure::NotFound => {
-                self.warn(&error);
-                Err(Setback::Unknown(error.to_string().into()))
-            }
+            Err(error) if old.is_none() && error.failure == Failure::NotFound => Err(self.unknown(&error)),
             result => self.outcome(result),
         }
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::{OnceCell, Semaphore, broadcast, watch};
+use tokio::sync::{Semaphore, broadcast, watch};
 use tokio::task::JoinSet;
 
 use super::links::Links;
@@ -29,7 +29,7 @@ pub async fn tend(
     links: watch::Receiver<Option<Links>>,
 ) {
     let (kernel, api, changes) = (Semaphore::new(AT_ONCE), Semaphore::new(AT_ONCE), broadcast::Sender::new(64));
-    let shared = Arc::new(Shared { context, links, changes, cluster_id: OnceCell::new(), kernel, api });
+    let shared = Arc::new(Shared { context, links, changes, kernel, api });
     // A tender ends when its sender is dropped, and the relay when its set is.
     let mut tended = BTreeMap::<String, watch::Sender<Arc<Pod>>>::new();
     let mut relays = JoinSet::new();

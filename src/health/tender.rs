@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::{OnceCell, Semaphore, broadcast, watch};
+use tokio::sync::{Semaphore, broadcast, watch};
 use tokio::time::Instant;
 
 use super::gate::{self, Finding};
@@ -37,7 +37,6 @@ pub struct Shared {
     pub context: Context,
     pub links: watch::Receiver<Option<Links>>,
     pub changes: broadcast::Sender<Place>,
-    pub cluster_id: OnceCell<String>,
     /// Turns to look at a pod.
     pub kernel: Semaphore,
     /// Turns to write to one.
@@ -163,9 +162,9 @@ impl Tender {
         }
         let pause = earlier.map_or(RETRY, |setback| (setback.pause * 2).min(RESYNC));
         let is_new = earlier.is_none();
-        let Shared { context, cluster_id, .. } = &*self.shared;
+        let context = &self.shared.context;
         let restore = async {
-            let cluster = cluster_id.get_or_try_init(|| context.cluster.identity()).await?;
+            let cluster = context.cluster.identity().await?;
             let (namespace, ips, annotations) = (pod.namespace.clone(), pod.ips.clone(), pod.annotations.clone());
             let pod = nic::Pod { namespace, ips, annotations };
             anyhow::Ok(nic::restore(sandbox, &context.config(), cluster, &pod, (plane, nic)).await?)

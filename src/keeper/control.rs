@@ -42,6 +42,8 @@ pub struct Setup {
     pub port: u16,
     /// The keys, newest first.
     pub keys: Vec<Key>,
+    /// The identity of the cluster whose Lease it keeps.
+    pub cluster: Option<String>,
 }
 
 /// What the keeper answers.
@@ -58,6 +60,28 @@ pub struct Reply {
     pub keys: Vec<Key>,
     /// Its packets since it started.
     pub packets: Packets,
+    /// The cluster of its last setup.
+    pub cluster: Option<String>,
+}
+
+impl Reply {
+    /// Fails if the keeper is armed for another Lease than that of `node` in `cluster`. Nothing in one Lease is
+    /// ground to release it from another.
+    pub fn check_owner(&self, node: &str, cluster: Option<&str>) -> Result<(), String> {
+        let Some(name) = self.report.bound_to().map(|ward| &ward.name) else { return Ok(()) };
+        if self.cluster.as_deref().zip(cluster).is_some_and(|(its, ours)| its != ours) {
+            return Err("the keeper is armed in another cluster; restart the agent with that cluster's credentials \
+                        to disarm it, or reset the machine"
+                .into());
+        }
+        if name.as_str() != node {
+            return Err(format!(
+                "the keeper is armed as node {name}; restart the agent with credentials that may write that node's \
+                 Lease, or delete that Lease first"
+            ));
+        }
+        Ok(())
+    }
 }
 
 /// Counts of packets.
@@ -162,7 +186,9 @@ mod tests {
             "plea": null, "contacts": [], "wards": [], "queries": [],
         });
         let packets = json!({"sent": 6, "accepted": 7, "refused": {}});
-        let reply = json!({"report": report, "listening": {"Ok": 9757}, "fingerprints": ["f"], "packets": packets});
+        let reply = json!({
+            "report": report, "listening": {"Ok": 9757}, "fingerprints": ["f"], "packets": packets, "cluster": "c1",
+        });
         assert_eq!(again::<Reply>(&reply), reply);
     }
 }

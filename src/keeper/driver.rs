@@ -156,6 +156,7 @@ impl<'a> Driver<'a> {
             fingerprints: self.setup.keys.iter().map(Key::fingerprint).collect(),
             keys,
             packets: self.packets.clone(),
+            cluster: self.setup.cluster.clone(),
         }
     }
 

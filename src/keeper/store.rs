@@ -89,7 +89,7 @@ mod tests {
     use super::*;
 
     /// As format 1 was released. A later keeper must read it, or a restart in a rollout resets the node.
-    const ARMED: &str = r#"{"version":1,"boot":"b1","setup":{"port":9757,"keys":[]},"keeper":{
+    const ARMED: &str = r#"{"version":1,"boot":"b1","setup":{"port":9757,"keys":[],"cluster":"c1"},"keeper":{
         "identity":{"ward":{"name":"n1","boot":"b1"},"uid":"u1"},
         "dog":{"duty":"Armed","device":"/dev/watchdog","timing":{"permitMs":3000,"watchdogMs":1000,"heartbeatMs":100},
                "terms":{"device":"/dev/watchdog","timing":{"permitMs":3000,"watchdogMs":1000,"heartbeatMs":100}}},
@@ -107,6 +107,7 @@ mod tests {
         let dir = folder();
         let (setup, saved) = Store::open(dir.path(), "b1".into()).unwrap().load().unwrap();
         assert_eq!((setup.port, saved.dog.duty, saved.basis, saved.sets.len()), (9757, Duty::Armed, Some(Time(9)), 1));
+        assert_eq!(setup.cluster.as_deref(), Some("c1"));
     }
 
     #[test]

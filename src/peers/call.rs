@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tokio::sync::{OnceCell, mpsc, watch};
+use tokio::sync::{mpsc, watch};
 
 use super::barrier::{self, Ask, Rule, Verdict};
 use super::enrol::Enrolment;
@@ -35,7 +35,6 @@ const REST: u32 = 4;
 #[derive(Clone)]
 pub struct Peers {
     pub(super) context: Context,
-    pub(super) cluster_id: Arc<OnceCell<String>>,
     pods: Arc<Watched<Pod>>,
 }
 
@@ -66,7 +65,7 @@ impl Peers {
             }
         });
         tokio::spawn(reboot::mark_stale_records(context.clone(), pods.subscribe()));
-        Self { context, cluster_id: Arc::default(), pods: Arc::new(pods) }
+        Self { context, pods: Arc::new(pods) }
     }
 
     /// This node's pods, so that the agent needs only one watch on them.

@@ -146,7 +146,7 @@ async fn configure(call: &Call, pod: &Pod, sandbox: &Sandbox, planes: &[String])
     if planes.is_empty() {
         return Ok(Ok(Nics::new()));
     }
-    let cluster = match call.peers.cluster_id.get_or_try_init(|| context.cluster.identity()).await {
+    let cluster = match context.cluster.identity().await {
         Ok(cluster) => cluster,
         Err(error) => return Ok(Err(error.to_string())),
     };

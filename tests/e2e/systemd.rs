@@ -37,6 +37,7 @@ fn a_packaged_node_lives_beside_daemonset_nodes() {
     machine.crashes_cost_no_reset_and_no_disarming();
     machine.stopping_disarms_first();
     machine.a_new_name_disarms_the_old_one_first();
+    machine.another_cluster_cannot_disarm_it();
     machine.rotated_certificates_need_no_restart();
     machine.an_upgrade_restarts_both();
     machine.a_shutdown_disarms_before_the_network_goes();
@@ -176,11 +177,52 @@ impl Machine<'_> {
         self.write("/etc/default/belay", &defaults);
         self.systemctl("restart belay-agent");
         self.await_armed();
+
+        // Where the old name's Lease cannot be written, the agent starts all the same, and says so.
+        self.lab.block_api(NODE);
+        self.write("/etc/default/belay", "NODE_NAME=renamed\nBELAY_AGENT_ARGS=--settle-timeout 1s");
+        self.node.agent().unwrap().signal(Signal::SIGKILL);
+        self.await_problem(&format!("armed as node {NODE}"));
+        self.lab.heal(NODE);
+        self.stays_armed(2);
+        self.write("/etc/default/belay", &defaults);
+        self.systemctl("restart belay-agent");
+        self.await_armed();
+    }
+
+    /// That cluster has no Lease for the node, while this one's says `Armed`.
+    fn another_cluster_cannot_disarm_it(&self) {
+        let ours = self.sh("cat /etc/belay/kubeconfig");
+        self.lab.with_other_cluster(|theirs| {
+            self.await_armed();
+            self.write("/etc/belay/kubeconfig", theirs);
+            self.await_log("is for another cluster");
+            self.await_armed();
+
+            let defaults = self.sh("cat /etc/default/belay");
+            self.write("/etc/default/belay", "BELAY_AGENT_ARGS=--settle-timeout 1s");
+            self.node.agent().unwrap().signal(Signal::SIGKILL);
+            self.await_problem("armed in another cluster");
+            self.stays_armed(6);
+
+            // A stop waits for the right credentials.
+            self.systemctl("stop belay-agent");
+            self.systemctl("--no-block stop belay-keeper");
+            eventually("the keeper's unit says why it waits", secs(60), || {
+                self.node.unit_log("belay-keeper").contains("armed in another cluster")
+            });
+            self.stays_armed(1);
+            self.write("/etc/belay/kubeconfig", &ours);
+            self.systemctl("stop belay-keeper");
+            self.assert_disarmed();
+            self.write("/etc/default/belay", &defaults);
+        });
+        self.systemctl("start belay-agent");
+        self.await_armed();
     }
 
     fn rotated_certificates_need_no_restart(&self) {
         let agent = self.node.agent();
-        let logs = |text: &str| eventually(text, secs(60), || self.node.unit_log("belay-agent").contains(text));
         let issue = |subject: &str| {
             let pki = self.lab.dir().join("pki");
             self.sh(&format!(
@@ -192,16 +234,21 @@ impl Machine<'_> {
         };
         let mut kubeconfig: Value = serde_saphyr::from_str(&self.sh("cat /etc/belay/kubeconfig")).unwrap();
         self.write("/etc/belay/kubeconfig", "users: [half written");
-        logs("keeping the old credentials");
+        self.await_log("keeping the old credentials: cannot read");
         self.await_armed();
 
-        // The API server names the user that it refuses, which shows that a working connection was given up.
         issue("/CN=stranger");
         kubeconfig["users"][0]["user"] = json!({"client-certificate": "client.crt", "client-key": "client.key"});
         self.write("/etc/belay/kubeconfig", &kubeconfig.to_string());
-        eventually("the API server sees the new user", secs(60), || {
-            self.status().is_some_and(|status| status["problems"].to_string().contains("stranger"))
-        });
+        self.await_log("keeping the old credentials: cannot get namespace kube-system");
+        self.await_armed();
+
+        // The API server names the user that it refuses, which shows that a working connection was given up.
+        self.lab.kubectl(&["create", "clusterrole", "stranger", "--verb=get", "--resource=namespaces"]).ok();
+        self.lab
+            .kubectl(&["create", "clusterrolebinding", "stranger", "--clusterrole=stranger", "--user=stranger"])
+            .ok();
+        self.await_problem("stranger");
 
         let counter = self.record(NODE)["counter"].as_u64();
         issue(&format!("/O=belay:agents/CN=belay:node:{NODE}"));
@@ -318,6 +365,25 @@ impl Machine<'_> {
             (armed && self.node.dog().running && well() && self.activity() == "active\nactive")
                 .then_some(())
                 .ok_or_else(|| (record.to_string(), self.node.unit_log("belay-agent")))
+        });
+    }
+
+    #[track_caller]
+    fn await_log(&self, text: &str) {
+        eventually(text, secs(60), || self.node.unit_log("belay-agent").contains(text));
+    }
+
+    #[track_caller]
+    fn await_problem(&self, text: &str) {
+        eventually(text, secs(60), || {
+            self.status().is_some_and(|status| status["problems"].to_string().contains(text))
+        });
+    }
+
+    #[track_caller]
+    fn stays_armed(&self, seconds: u64) {
+        holds_for("the node stays armed", secs(seconds), || {
+            self.node.is_on() && self.node.dog().running && self.record(NODE)["state"] == "Armed"
         });
     }
 

@@ -1,10 +1,11 @@
 //! The control plane: one host with etcd, the API server, the controller manager and the scheduler.
 
+use std::fs;
 use std::sync::Arc;
 
 use super::network::{API_IP, CONTROL_PLANE};
 use super::site::Site;
-use super::{Daemon, Host, Lab, eventually, secs};
+use super::{Daemon, Host, Lab, Signal, eventually, secs};
 
 const ETCD: &str = "http://127.0.0.1:2379";
 
@@ -27,22 +28,12 @@ impl ControlPlane {
         let daemon = |line: String| Daemon::new(host.clone(), &line);
         let (dir, admin) = (site.dir.display(), site.kubeconfig("admin"));
         let client = format!("--kubeconfig {} --leader-elect=false --secure-port 0", admin.display());
-        let services = if site.spec.dual_stack { "10.96.0.0/24,fd00:96::/112" } else { "10.96.0.0/24" };
         let plane = Self {
             etcd: daemon(format!(
                 "etcd --data-dir {dir}/ram/etcd --listen-client-urls {ETCD} --advertise-client-urls {ETCD} \
                  --listen-peer-urls http://127.0.0.1:2380"
             )),
-            api_server: daemon(format!(
-                "kube-apiserver --etcd-servers {ETCD} --advertise-address {API_IP} --secure-port 443 \
-                 --tls-cert-file {dir}/pki/api.crt --tls-private-key-file {dir}/pki/api.key \
-                 --kubelet-client-certificate {dir}/pki/api.crt --kubelet-client-key {dir}/pki/api.key \
-                 --kubelet-preferred-address-types InternalIP --token-auth-file {dir}/pki/tokens.csv \
-                 --client-ca-file {dir}/pki/ca.crt \
-                 --authorization-mode Node,RBAC --enable-admission-plugins NodeRestriction --allow-privileged \
-                 --service-account-issuer https://lab.invalid --service-account-key-file {dir}/pki/accounts.key \
-                 --service-account-signing-key-file {dir}/pki/accounts.key --service-cluster-ip-range {services}"
-            )),
+            api_server: daemon(api_server(site) + " --secure-port 443"),
             controllers: daemon(format!(
                 "kube-controller-manager {client} --root-ca-file {dir}/pki/ca.crt --controllers *,{IDLE_CONTROLLERS} \
                  --service-account-private-key-file {dir}/pki/accounts.key --kube-api-qps 200 --kube-api-burst 400 \
@@ -63,7 +54,37 @@ impl ControlPlane {
     }
 }
 
+fn api_server(site: &Site) -> String {
+    let dir = site.dir.display();
+    let services = if site.spec.dual_stack { "10.96.0.0/24,fd00:96::/112" } else { "10.96.0.0/24" };
+    format!(
+        "kube-apiserver --etcd-servers {ETCD} --advertise-address {API_IP} \
+         --tls-cert-file {dir}/pki/api.crt --tls-private-key-file {dir}/pki/api.key \
+         --kubelet-client-certificate {dir}/pki/api.crt --kubelet-client-key {dir}/pki/api.key \
+         --kubelet-preferred-address-types InternalIP --token-auth-file {dir}/pki/tokens.csv \
+         --client-ca-file {dir}/pki/ca.crt \
+         --authorization-mode Node,RBAC --enable-admission-plugins NodeRestriction --allow-privileged \
+         --service-account-issuer https://lab.invalid --service-account-key-file {dir}/pki/accounts.key \
+         --service-account-signing-key-file {dir}/pki/accounts.key --service-cluster-ip-range {services}"
+    )
+}
+
 impl Lab {
+    /// Runs `work` beside the API server of a second, empty cluster, with its administrator's kubeconfig.
+    pub fn with_other_cluster(&self, work: impl FnOnce(&str)) {
+        let (host, path) = (&self.control.host, self.site.dir.join("other.kubeconfig"));
+        let line = api_server(&self.site) + " --secure-port 6443 --etcd-prefix /other";
+        host.spawn("other-api", &Vec::from_iter(line.split_whitespace()));
+        let ours = fs::read_to_string(self.kubeconfig()).unwrap();
+        let kubeconfig = ours.replace(&format!("//{API_IP}"), &format!("//{API_IP}:6443"));
+        fs::write(&path, &kubeconfig).unwrap();
+        eventually("the other cluster is ready", secs(120), || {
+            self.kubectl(&["--kubeconfig", path.to_str().unwrap(), "get", "namespace", "kube-system"]).success()
+        });
+        work(&kubeconfig);
+        host.processes(|words| words.contains(&"/other")).iter().for_each(|server| server.signal(Signal::SIGKILL));
+    }
+
     /// The control plane's host.
     pub fn control_plane(&self) -> &Host {
         &self.control.host

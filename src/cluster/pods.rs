@@ -42,6 +42,8 @@ pub struct Pod {
     pub ips: Vec<IpAddr>,
     /// Whether it runs in a user namespace of its own.
     pub own_users: bool,
+    /// Whether it runs until it is deleted, because its containers are always restarted.
+    pub endless: bool,
     /// Whether it is being deleted.
     pub terminating: bool,
     /// How far it has come.
@@ -144,6 +146,7 @@ impl From<core::Pod> for Pod {
             node: spec.node_name.filter(|name| !name.is_empty()),
             ips,
             own_users: spec.host_users == Some(false),
+            endless: spec.restart_policy.as_deref() == Some("Always") && spec.active_deadline_seconds.is_none(),
             terminating: meta.deletion_timestamp.is_some(),
         }
     }

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures::future::BoxFuture;
+
 use super::barrier::{Ask, Quorum, Rule};
 use super::member::Member;
 use super::record::{self, Record};
@@ -44,8 +46,8 @@ impl Enrolment {
         Ok(())
     }
 
-    /// Checks the planes, and records the release. The record comes before the answer, so that it is there for the
-    /// other members however soon the pod exits.
+    /// Checks the planes, and records the release. If the pod can end, the record comes before the answer, so that
+    /// it is there for the other members however soon that is. Otherwise they can probe the pod itself.
     pub async fn pass(&mut self, call: &Call, ask: &Ask, quorum: &Quorum) -> Attempt<()> {
         if ask.rule == Rule::NoBarrier {
             return Ok(Ok(()));
@@ -61,7 +63,13 @@ impl Enrolment {
             return Err(Code::Preflight.because(error.to_string()));
         }
         let release = |record: &mut Record| record.released = Some(quorum.digest.clone());
-        Ok(write(call, &*call.pod()?, &self.sandbox, release).await.map(drop))
+        let pod = call.pod()?;
+        let sending = amend(call, pod.clone(), &self.sandbox, release).await;
+        if !pod.endless {
+            return Ok(sending.await.map(drop));
+        }
+        tokio::spawn(async { sending.await.inspect_err(|error| tracing::debug!("{error}")) });
+        Ok(Ok(()))
     }
 
     async fn preflight(&self, call: &Call, ask: &Ask, quorum: &Quorum) -> Result<(), NicError> {
@@ -105,7 +113,7 @@ impl Enrolment {
         nics.retain(|plane, _| self.planes.contains(plane));
         let Ok(pod) = call.pod() else { return };
         let forget = |record: &mut Record| record.planes.retain(|plane, _| !nics.contains_key(plane));
-        let forgotten = write(call, &pod, &self.sandbox, forget).await.map(drop);
+        let forgotten = write(call, pod.clone(), &self.sandbox, forget).await.map(drop);
         if let Err(error) = nic::unconfigure(&self.sandbox, &nics).await.map_err(|it| it.to_string()).and(forgotten) {
             tracing::warn!("pod {}/{} keeps a duplicate address: {error}", pod.namespace, pod.name);
         }
@@ -128,7 +136,7 @@ async fn enrol(call: &mut Call, sandbox: &Sandbox, planes: &[String]) -> Result<
     loop {
         let pod = call.pod()?;
         let recorded = match configure(call, &pod, sandbox, planes).await? {
-            Ok(nics) => write(call, &pod, sandbox, |record| record.planes.extend(nics)).await,
+            Ok(nics) => write(call, pod, sandbox, |record| record.planes.extend(nics)).await,
             Err(reason) => Err(reason),
         };
         match recorded {
@@ -158,16 +166,35 @@ async fn configure(call: &Call, pod: &Pod, sandbox: &Sandbox, planes: &[String])
     }
 }
 
-/// Changes the pod's record. Two containers of one pod may ask for different planes, so changes add up.
-async fn write(call: &Call, pod: &Pod, sandbox: &Sandbox, change: impl FnOnce(&mut Record)) -> Result<Record, String> {
+async fn write(
+    call: &Call,
+    pod: Arc<Pod>,
+    sandbox: &Sandbox,
+    change: impl FnOnce(&mut Record),
+) -> Result<Record, String> {
+    amend(call, pod, sandbox, change).await.await
+}
+
+/// Changes the pod's record, and gives the write, for which later changes wait. Two containers of one pod may ask for
+/// different planes, so changes add up.
+async fn amend(
+    call: &Call,
+    pod: Arc<Pod>,
+    sandbox: &Sandbox,
+    change: impl FnOnce(&mut Record),
+) -> BoxFuture<'static, Result<Record, String>> {
     let context = &call.peers.context;
     let mut newest = context.groups.record(&pod.uid).lock_owned().await;
-    let blank = Record::new(pod, sandbox.id());
-    let kept = newest.take().or_else(|| Record::of(pod)).filter(|record| record.covers(&blank));
+    let blank = Record::new(&pod, sandbox.id());
+    let kept = newest.take().or_else(|| Record::of(&pod)).filter(|record| record.covers(&blank));
     let record = newest.insert(kept.unwrap_or(blank));
     change(record);
-    context.cluster.annotate_pod(pod, record::ANNOTATION, &record.to_json()).await.map_err(|it| it.to_string())?;
-    Ok(record.clone())
+    let (cluster, record) = (context.cluster.clone(), record.clone());
+    Box::pin(async move {
+        let written = cluster.annotate_pod(&pod, record::ANNOTATION, &record.to_json()).await;
+        drop(newest);
+        written.map(|()| record).map_err(|it| it.to_string())
+    })
 }
 
 fn with_nics(pod: &Arc<Member>) -> Option<nic::Member<'_>> {

@@ -27,6 +27,10 @@ fn a_statefulset_gets_one_table_and_a_nic_for_each_pod_and_talks_over_it() {
         let object = lab.await_pod(&tenant.at(pod));
         assert_eq!((&peer["ip"], &peer["node"]), (&object["status"]["podIP"], &object["spec"]["nodeName"]));
         assert_eq!(items(&peer["ips"]).len(), 2, "a dual-stack pod is one peer with two addresses");
+        eventually("its release is recorded", secs(60), || {
+            let record = tenant.pod(pod)["metadata"]["annotations"]["belay.dev/member"].take();
+            serde_json::from_str::<Value>(record.as_str().unwrap()).unwrap()["released"] == table["digest"]
+        });
         let derived = peer["ip"].as_str().unwrap().replace("10.244.", "172.20.");
         let sh = |script| lab.sh_in_pod_network(&tenant.at(pod), script);
         let link = sh("ip -j -d addr show dev data").json()[0].take();

@@ -27,14 +27,16 @@ pub fn run(runs: usize) -> String {
         format!("until [ $({names} | grep -c 'Address: 10.244') = {SIZE} ]; do sleep 1; done")
     };
     let ways = [
-        ("`belay wait`, no plane", caller::belay_wait(SIZE, 0), runs * 2),
-        ("`belay wait`, one plane", caller::belay_wait(SIZE, 1), runs * 2),
-        ("`belay wait`, eight planes", caller::belay_wait(SIZE, 8), runs * 2),
-        ("DNS loop, no cache", lookups(RESOLVERS[0]), runs * 2),
-        ("DNS loop, `cache 30`", lookups(RESOLVERS[1]), runs.min(3)),
+        ("`belay wait`, no plane", caller::belay_wait(SIZE, 0), "Always", runs * 4),
+        ("`belay wait`, one plane", caller::belay_wait(SIZE, 1), "Always", runs * 4),
+        ("`belay wait`, one plane, pods that can end", caller::belay_wait(SIZE, 1), "Never", runs * 4),
+        ("`belay wait`, eight planes", caller::belay_wait(SIZE, 8), "Always", runs * 2),
+        ("DNS loop, no cache", lookups(RESOLVERS[0]), "Always", runs * 2),
+        ("DNS loop, `cache 30`", lookups(RESOLVERS[1]), "Always", runs.min(3)),
     ];
-    let rows = ways.iter().enumerate().map(|(way, (name, script, runs))| {
-        let starts = (0..*runs).map(|run| start(&Group { lab: &lab, name: format!("way{way}run{run}") }, script));
+    let rows = ways.iter().enumerate().map(|(way, (name, script, restart_policy, runs))| {
+        let group = |run| Group { lab: &lab, name: format!("way{way}run{run}"), restart_policy };
+        let starts = (0..*runs).map(|run| start(&group(run), script));
         let starts: Vec<_> = starts.inspect(|start| note(format!("{name}: {start:.0?}"))).collect();
         let show = |value: fn(&Start) -> f64| Sample::of(&starts, value).show(0, "ms");
         let beyond = show(|start| start.released - start.floor.max(0.0));

@@ -40,6 +40,7 @@ pub fn boot() -> Lab {
 pub struct Group<'a> {
     pub lab: &'a Lab,
     pub name: String,
+    pub restart_policy: &'static str,
 }
 
 impl Group<'_> {
@@ -61,6 +62,7 @@ impl Group<'_> {
         let (name, mut spec) = (format!("{}-{rank}", self.name), TEMPLATE.clone());
         (spec["nodeName"], spec["hostname"], spec["subdomain"]) = (node.into(), json!(name), json!(self.name));
         (spec["initContainers"][0]["image"], spec["containers"][0]["image"]) = (IMAGE.into(), IMAGE.into());
+        spec["restartPolicy"] = self.restart_policy.into();
         // It lingers, because all nodes share this machine's cores, and a container's end takes 40 ms of them.
         spec["initContainers"][0]["args"] = json!(["sh", "-ec", format!("echo begins; {script}; echo ends; sleep 1")]);
         spec["containers"][0]["command"] = json!(["sh", "-c", "trap exit TERM; sleep 9999 & wait"]);

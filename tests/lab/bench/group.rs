@@ -36,7 +36,7 @@ pub fn run(runs: usize) -> String {
     lab.scheduler().stop();
     lab.create(Kind::NODE, &json!({"metadata": {"name": ELSEWHERE}}));
     let mac = answer_probes(&lab);
-    let group = Group { lab: &lab, name: "large".into() };
+    let group = Group { lab: &lab, name: "large".into(), restart_policy: "Always" };
     let mut made = CALLERS;
     let rows = [50, 500, 5000].map(|size| {
         // Without the Service, no slice is rewritten for each pod.

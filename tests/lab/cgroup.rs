@@ -47,6 +47,18 @@ pub fn join(group: &str, pid: Pid) {
     write(&cpu_tree().join(group).join("cgroup.procs"), &pid.to_string());
 }
 
+/// Moves a process to where it may have real-time priority. Only a kernel that budgets that by group needs this.
+pub fn allow_real_time(top: &str, pid: Pid) {
+    let (top, budget) = (cpu_tree().join(top), "cpu.rt_runtime_us");
+    if top.join(budget).exists() {
+        let group = top.join("real-time");
+        fs::create_dir_all(&group).unwrap();
+        [&top, &group].iter().for_each(|dir| write(&dir.join(budget), "200000"));
+        // It may have just ended.
+        let _ = fs::write(group.join("cgroup.procs"), pid.to_string());
+    }
+}
+
 /// Bounds the memory of a host's group, with no swap, and counts `init` and what it starts from now on.
 pub fn limit_memory(host: &str, bytes: u64, init: Pid) {
     let dir = memory_tree().join(host);

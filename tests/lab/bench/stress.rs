@@ -15,7 +15,9 @@ const MEMORY: u64 = 384 << 20;
 const EAT_MEMORY: &str = "echo 1000 >/proc/self/oom_score_adj; while :; do busybox tail /dev/zero; done 2>/dev/null";
 
 pub fn run(span: Duration) -> String {
-    let labs = ["default", "fast"].map(|profile| (profile, boot(profile)));
+    let labs = [("default", "default"), ("fast", "fast"), ("real-time", "fast")];
+    let labs = labs.map(|(name, profile)| (name, boot(name, profile)));
+    let mut hurried: Vec<_> = labs[2].1.nodes().into_iter().map(|node| (node.hurry_keeper(), node)).collect();
     let nodes = || labs.iter().flat_map(|(_, lab)| lab.nodes());
     let agents: Vec<_> = nodes().map(|node| node.agent().unwrap()).collect();
     labs.iter().for_each(|(_, lab)| lab.nodes().iter().for_each(|node| burn_cpu(lab, node)));
@@ -24,30 +26,35 @@ pub fn run(span: Duration) -> String {
     let (start, (idle_before, all_before)) = (Instant::now(), cpu_ticks());
     while start.elapsed() < span {
         std::thread::sleep(secs(1));
-        for node in nodes().filter(|node| !node.is_on()) {
-            story::note(format!("{} was reset after {:.0?}", node.name(), start.elapsed()));
-            node.boot();
-            eat_memory(&node);
+        for (name, lab) in &labs {
+            for node in lab.nodes().iter().filter(|node| !node.is_on()) {
+                story::note(format!("{name}: {} was reset after {:.0?}", node.name(), start.elapsed()));
+                node.boot();
+                eat_memory(node);
+            }
+        }
+        for (keeper, node) in hurried.iter_mut().filter(|(keeper, _)| !keeper.is_some_and(|it| it.is_alive())) {
+            *keeper = node.hurry_keeper();
         }
     }
     let (idle, all) = cpu_ticks();
     let busy = 100.0 - 100.0 * (idle - idle_before) / (all - all_before);
 
-    let rows = labs.iter().map(|(profile, lab)| {
+    let rows = labs.iter().map(|(name, lab)| {
         let nodes = lab.nodes();
         let resets: usize = nodes.iter().map(|node| node.resets().len()).sum();
         let armed = nodes.iter().filter(|node| node.dog().running && lab.is_armed(node.name())).count();
         let unfed = Sample::of(&nodes, |node| node.dog().longest_unfed.as_secs_f64()).worst();
         let (timeout, kills) = (nodes[0].dog().timeout, nodes.iter().map(|node| node.oom_kills()).sum::<u64>());
-        format!("{profile} | {resets} | {armed} of {} | {unfed:.2} s of {timeout:?} | {kills}", nodes.len())
+        format!("{name} | {resets} | {armed} of {} | {unfed:.2} s of {timeout:?} | {kills}", nodes.len())
     });
-    let rows = table("Profile | Resets | Armed at the end | Longest wait for a feed | Out-of-memory kills", rows);
+    let rows = table("Cluster | Resets | Armed at the end | Longest wait for a feed | Out-of-memory kills", rows);
     let (span, lost) = (humantime::format_duration(span), agents.iter().filter(|it| !it.is_alive()).count());
     format!("{rows}\nFor {span}, the cores were {busy:.1}% busy. {lost} of the {} agents restarted.\n", agents.len())
 }
 
-fn boot(profile: &str) -> Lab {
-    let spec = (1..=3).fold(Spec::new(profile), |spec, number| spec.node(number, NodeSpec::default().memory(MEMORY)));
+fn boot(name: &str, profile: &str) -> Lab {
+    let spec = (1..=3).fold(Spec::new(name), |spec, number| spec.node(number, NodeSpec::default().memory(MEMORY)));
     let lab = Lab::boot(spec.install(&format!("fencing: {{mode: annotated, profile: {profile}, repeatLimit: 0}}")));
     story::arm(&lab);
     lab

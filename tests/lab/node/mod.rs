@@ -11,6 +11,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Instant, SystemTime};
 
 use super::belay::image_name;
+use super::command::tool;
 use super::dog::Dog;
 use super::host::in_namespace;
 use super::site::{MAX_NODES, Site};
@@ -111,6 +112,15 @@ impl Node {
     /// The `belay-keeper` process, if it runs.
     pub fn keeper(&self) -> Option<Process> {
         self.running()?.process("belay-keeper")
+    }
+
+    /// Gives the keeper the real-time priority that it takes by itself where the kernel lets a container have that.
+    pub fn hurry_keeper(&self) -> Option<Process> {
+        let keeper = self.keeper()?;
+        cgroup::allow_real_time(&self.site.id, keeper.pid);
+        let hurried = tool("chrt").args(["--rr", "--reset-on-fork", "--pid", "20", &keeper.pid.to_string()]).run();
+        assert!(hurried.success() || !keeper.is_alive(), "this machine refuses real-time priority: {hurried:?}");
+        Some(keeper)
     }
 
     /// How many processes the kernel has killed in this boot, because the node's [`NodeSpec::memory`] ran out.

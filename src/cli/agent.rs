@@ -15,9 +15,9 @@ use crate::cluster::nodes::OwnNode;
 use crate::cluster::{Cluster, Watched};
 use crate::config::{self, Config};
 use crate::context::Context;
-use crate::fencing::Fencing;
+use crate::fencing::{Fencing, Observer};
 use crate::keeper::Place;
-use crate::keeper::control::{Link, Reply, Request};
+use crate::keeper::control::{Link, Request};
 use crate::peers::Peers;
 use crate::protocol::order::{Duty, Order};
 use crate::sys::host::try_lock;
@@ -25,8 +25,6 @@ use crate::{api, health};
 
 const LOCK_POLL: Duration = Duration::from_millis(50);
 const REFUSED_PAUSE: Duration = Duration::from_secs(5);
-/// How long an agent tries to disarm the node under a former name, for which its credentials may not be good.
-const RENAME_PATIENCE: Duration = Duration::from_secs(15);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -94,11 +92,13 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
 
     let node = args.name()?;
     if let Some(former) = args.armed_as().await?.filter(|former| *former != node) {
-        tracing::warn!("this node is armed as {former}, and is disarmed before it runs as {node}");
-        let outcome = tokio::time::timeout(RENAME_PATIENCE, args.disarm_as(former)).await;
-        if let Err(cause) = outcome.unwrap_or_else(|_| Ok(Err("its Lease could not be written".into())))? {
-            // The agent serves pods all the same. It leaves that keeper alone, and its status says what to do.
-            tracing::error!("the node stays armed under its old name: {cause}");
+        tracing::warn!(
+            "this node is armed as {former}, and is disarmed before it runs as {node}; if these credentials may not \
+             write Lease {former}, delete that Lease"
+        );
+        let report = |observer, host| drop(tokio::spawn(super::systemd::report(observer, host, args.settle_timeout)));
+        if let Err(refusal) = args.disarm_as(former, report).await? {
+            tracing::error!("{refusal}");
         }
     }
 
@@ -117,7 +117,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     tracing::info!("belay {} runs on node {}", env!("CARGO_PKG_VERSION"), context.node);
     tokio::select! {
         result = api::serve(peers, &args.socket, health::http::operator_routes(observer)) => result?,
-        () = fencing.run(stop) => {}
+        ended = fencing.run(stop) => ended.unwrap_or_else(|refusal| tracing::warn!("{refusal}")),
     }
     Ok(ExitCode::SUCCESS)
 }
@@ -128,7 +128,7 @@ async fn disarm(args: &Args) -> anyhow::Result<()> {
         if let Some(_lock) = args.lock()? {
             tracing::info!("disarming the node");
             // To give up would have the caller kill an armed keeper. The credentials are read anew each time.
-            if let Err(refusal) = args.disarm_as(node).await? {
+            if let Err(refusal) = args.disarm_as(node, |_, _| ()).await? {
                 tracing::error!("{refusal}");
                 pause = REFUSED_PAUSE;
             }
@@ -146,13 +146,9 @@ impl Args {
         }
     }
 
-    async fn ask_keeper(&self) -> std::io::Result<Reply> {
-        Link::new(&self.place.keeper_dir).call(&Request::Order(Order::Report)).await
-    }
-
     /// The name under which the keeper is armed, which a change of the host's does not follow.
     async fn armed_as(&self) -> anyhow::Result<Option<String>> {
-        match self.ask_keeper().await {
+        match Link::new(&self.place.keeper_dir).call(&Request::Order(Order::Report)).await {
             Ok(reply) if matches!(reply.report.duty, Duty::Starting | Duty::Armed | Duty::Stopping) => reply
                 .report
                 .identity
@@ -164,12 +160,17 @@ impl Args {
         }
     }
 
-    /// The caller holds the lock. The inner error says that the keeper is not this node's to disarm.
-    async fn disarm_as(&self, node: String) -> anyhow::Result<Result<(), String>> {
+    /// The caller holds the lock, and may `watch` with the API server's host. The inner error says that the keeper
+    /// is not this node's to disarm.
+    async fn disarm_as(
+        &self,
+        node: String,
+        watch: impl FnOnce(Observer, String),
+    ) -> anyhow::Result<Result<(), String>> {
         let (context, _node) = self.context(node, watch::channel(Arc::default()).1).await?;
-        Fencing::new(context.clone(), &self.place)?.0.run(async {}).await;
-        let reply = self.ask_keeper().await;
-        Ok(reply.map_or(Ok(()), |reply| reply.check_owner(&context.node, context.cluster.known_identity())))
+        let (fencing, observer) = Fencing::new(context.clone(), &self.place)?;
+        watch(observer, context.cluster.host());
+        Ok(fencing.run(async {}).await)
     }
 
     /// Only the holder of this lock writes the node's Lease and gives its keeper orders.

@@ -35,6 +35,8 @@ pub(super) struct Live {
     pub notices: Notices,
     /// The keeper's last reply, or why there was none.
     pub keeper: RefCell<Result<Reply, String>>,
+    /// Why the keeper was not this agent's when it last answered.
+    pub foreign_keeper: RefCell<Option<String>>,
     link: Link,
     warned: Cell<Option<Time>>,
     host_addresses: RefCell<(Option<Time>, Vec<IpAddr>)>,
@@ -47,6 +49,7 @@ impl Live {
             host: place.host(),
             notices: Notices::default(),
             keeper: Err("the keeper has not been asked yet".into()).into(),
+            foreign_keeper: RefCell::default(),
             link: Link::new(&place.keeper_dir),
             warned: Cell::default(),
             host_addresses: RefCell::default(),
@@ -58,7 +61,9 @@ impl Live {
         let check = |reply: &Reply| reply.check_owner(&context.node, context.cluster.known_identity());
         let call = async |request| {
             let reply = self.link.call(request).await.map_err(|error| error.to_string())?;
-            check(&reply).map(|()| reply)
+            let verdict = check(&reply);
+            self.foreign_keeper.replace(verdict.clone().err());
+            verdict.map(|()| reply)
         };
         // A keeper that is armed for someone else must hear nothing. Only this agent can arm it, so one look holds.
         let (look, ours) =

@@ -49,12 +49,18 @@ impl Fencing {
         Ok((Self { agent: Agent::new(Live::new(context, place), me), asks }, Observer(observer)))
     }
 
-    /// Runs until `stop` has come and the node is disarmed.
-    pub async fn run(mut self, stop: impl Future<Output = ()>) {
+    /// Runs until `stop` has come and the node is disarmed. It fails if the keeper is not this agent's to disarm.
+    pub async fn run(mut self, stop: impl Future<Output = ()>) -> Result<(), String> {
         let (agent, live) = (&self.agent, self.agent.world());
         let stop = async {
             stop.await;
             agent.stop();
+            loop {
+                agent.next_pulse().await;
+                if let Some(refusal) = live.foreign_keeper.borrow().clone() {
+                    break refusal;
+                }
+            }
         };
         let answer = async {
             while let Some(ask) = self.asks.recv().await {
@@ -63,21 +69,16 @@ impl Fencing {
         };
         let support = async {
             let notices = live.notices.deliver(&live.context);
-            tokio::join!(
-                stop,
-                answer,
-                notices,
-                keys::supply(agent),
-                publish::keep(agent),
-                softdog::load_when_missing(agent)
-            );
+            tokio::join!(answer, notices, keys::supply(agent), publish::keep(agent), softdog::load_when_missing(agent));
         };
         tokio::select! {
             biased;
             () = agent.run() => {}
+            refusal = stop => return Err(refusal),
             () = support => {}
         }
         let farewell = async { tokio::join!(live.notices.flush(&live.context), publish::once(agent)) };
         let _ = tokio::time::timeout(FAREWELL, farewell).await;
+        live.foreign_keeper.take().map_or(Ok(()), Err)
     }
 }

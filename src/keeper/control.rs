@@ -75,10 +75,7 @@ impl Reply {
                 .into());
         }
         if name.as_str() != node {
-            return Err(format!(
-                "the keeper is armed as node {name}; restart the agent with credentials that may write that node's \
-                 Lease, or delete that Lease first"
-            ));
+            return Err(format!("the keeper is armed as node {name}; restart the agent to disarm it"));
         }
         Ok(())
     }

@@ -178,13 +178,18 @@ impl Machine<'_> {
         self.systemctl("restart belay-agent");
         self.await_armed();
 
-        // Where the old name's Lease cannot be written, the agent starts all the same, and says so.
+        // With no API server it keeps trying, and the kubelet is not held up.
+        let agent = self.node.agent().unwrap();
         self.lab.block_api(NODE);
         self.write("/etc/default/belay", "NODE_NAME=renamed\nBELAY_AGENT_ARGS=--settle-timeout 1s");
-        self.node.agent().unwrap().signal(Signal::SIGKILL);
-        self.await_problem(&format!("armed as node {NODE}"));
-        self.lab.heal(NODE);
+        agent.signal(Signal::SIGKILL);
+        eventually("a new agent is ready", secs(60), || {
+            self.node.agent().is_some_and(|new| new != agent) && self.activity() == "active\nactive"
+        });
         self.stays_armed(2);
+        self.lab.heal(NODE);
+        eventually("the watchdog stops", secs(60), || !self.node.dog().running);
+        self.assert_disarmed();
         self.write("/etc/default/belay", &defaults);
         self.systemctl("restart belay-agent");
         self.await_armed();

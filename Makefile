@@ -49,7 +49,7 @@ e2e: image ## Run the end-to-end tests whose names contain T
 	@scripts/tools lab >/dev/null
 	$(E2E) $(T)
 
-bench: image ## Measure Belay beside its baselines, or only the parts named in B (needs root; takes an hour)
+bench: image ## Measure Belay beside its baselines, or only the parts named in B (needs root; takes over an hour)
 	@scripts/tools lab >/dev/null
 	cargo run --locked --quiet --example bench -- $(B)
 	$(if $(B),,$(MAKE) scale)

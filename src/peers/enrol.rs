@@ -11,10 +11,12 @@ use super::record::{self, Record};
 use super::{Call, Code, Refusal};
 use crate::aside::aside;
 use crate::cluster::pods::Pod;
+use crate::context::Context;
 use crate::nic::{self, Fault, NicError, Nics, Sandbox};
 
 /// How long a written record may take to come back through the watch before it is written again.
 const ECHO: Duration = Duration::from_secs(2);
+const WRITE_AGAIN: Duration = Duration::from_secs(5);
 
 /// The outcome of a step that may work later, with the reason why it has not yet.
 type Attempt<T> = Result<Result<T, String>, Refusal>;
@@ -68,7 +70,7 @@ impl Enrolment {
         if !pod.endless {
             return Ok(sending.await.map(drop));
         }
-        tokio::spawn(async { sending.await.inspect_err(|error| tracing::debug!("{error}")) });
+        tokio::spawn(insist(&call.peers.context, pod, sending));
         Ok(Ok(()))
     }
 
@@ -195,6 +197,26 @@ async fn amend(
         drop(newest);
         written.map(|()| record).map_err(|it| it.to_string())
     })
+}
+
+/// Sees a write through that nobody waits for: after a failure it sends the newest record, until the pod is forgotten.
+fn insist(
+    context: &Context,
+    pod: Arc<Pod>,
+    first: BoxFuture<'static, Result<Record, String>>,
+) -> impl Future<Output = ()> + use<> {
+    let (cluster, newest) = (context.cluster.clone(), Arc::downgrade(&context.groups.record(&pod.uid)));
+    async move {
+        let mut written = first.await.is_ok();
+        while !written {
+            tokio::time::sleep(WRITE_AGAIN).await;
+            let Some(newest) = newest.upgrade() else { return };
+            let newest = newest.lock().await;
+            let Some(record) = newest.as_ref().map(Record::to_json) else { return };
+            let result = cluster.annotate_pod(&pod, record::ANNOTATION, &record).await;
+            written = result.inspect_err(|error| tracing::debug!("{error}")).is_ok();
+        }
+    }
 }
 
 fn with_nics(pod: &Arc<Member>) -> Option<nic::Member<'_>> {

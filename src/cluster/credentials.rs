@@ -1,10 +1,11 @@
-//! A kubeconfig, and following it as its certificates are rotated. kube itself loads them once.
+//! A kubeconfig, and following it as its certificates are rotated.
 
 use std::path::{Path, PathBuf};
 use std::sync::Weak;
 use std::time::Duration;
 
 use anyhow::Context as _;
+use base64::prelude::{BASE64_STANDARD, Engine as _};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use sha2::{Digest, Sha256};
 
@@ -21,7 +22,23 @@ pub(super) async fn load(path: &Path) -> anyhow::Result<Connection> {
     let file = aside(move || Kubeconfig::read_from(source)).await;
     let file = file.with_context(|| format!("cannot read {}", path.display()))?;
     let config = kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await;
-    Connection::new(config.with_context(|| format!("cannot use {}", path.display()))?)
+    let config = config.with_context(|| format!("cannot use {}", path.display()))?;
+    Connection::new(aside(move || embed_certificate(config)).await?)
+}
+
+/// kube would read these files again at each reconnection, and so use ones that nothing has checked.
+fn embed_certificate(mut config: kube::Config) -> anyhow::Result<kube::Config> {
+    let read = |path: String| {
+        std::fs::read(&path).map(|bytes| BASE64_STANDARD.encode(bytes)).with_context(|| format!("cannot read {path}"))
+    };
+    let user = &mut config.auth_info;
+    if user.client_certificate_data.is_none() {
+        user.client_certificate_data = user.client_certificate.take().map(read).transpose()?;
+    }
+    if user.client_key_data.is_none() {
+        user.client_key_data = user.client_key.take().map(read).transpose()?.map(Into::into);
+    }
+    Ok(config)
 }
 
 /// Reconnects whenever the files differ from those in use. Until the new ones work, the old stay in force.

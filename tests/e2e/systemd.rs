@@ -259,6 +259,15 @@ impl Machine<'_> {
         issue(&format!("/O=belay:agents/CN=belay:node:{NODE}"));
         eventually("the Lease is renewed", secs(60), || self.record(NODE)["counter"].as_u64() > counter);
         self.await_armed();
+
+        // Files that were turned down are not used for a new connection either.
+        issue("/CN=intruder");
+        self.await_log("intruder");
+        self.lab.block_api(NODE);
+        self.await_problem("Lease");
+        self.lab.heal(NODE);
+        self.await_armed();
+        issue(&format!("/O=belay:agents/CN=belay:node:{NODE}"));
         assert_eq!(self.node.agent(), agent);
     }
 

@@ -85,6 +85,12 @@ fn a_careless_uninstall_resets_nobody_and_leaves_no_taint() {
         assert!(rig.nodes().iter().all(|node| !node.dog().running && !rig.is_armed(node.name())));
         eventually("the rest is deleted", secs(150), || delete().success());
         rig.nothing_happens_for(secs(2));
+        // As docs/install.md tells users of an older API server to do before they install again.
+        if rig.kubectl(&["get", "--raw", "/version"]).json()["minor"].as_str().unwrap().parse::<u32>().unwrap() < 34 {
+            rig.api_server().stop();
+            rig.api_server().start();
+            rig.await_api();
+        }
         rig.install(CONFIG);
         rig.settle();
     }

@@ -210,35 +210,20 @@ fn a_peer_that_passes_and_exits_at_once_strands_nobody() {
 fn only_a_pod_that_can_end_waits_until_its_release_is_recorded() {
     let lab = Lab::take(spec());
     let tenant = Tenant::new(&lab, "unrecorded");
-    let policy = r#"
-apiVersion: admissionregistration.k8s.io/v1
-kind: ValidatingAdmissionPolicy
-metadata: {name: unrecorded}
-spec:
-  matchConstraints:
-    namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: unrecorded}}
-    resourceRules: [{operations: [CREATE, UPDATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}]
-  validations:
-    - expression: "!object.metadata.?annotations[?'belay.dev/member'].orValue('').contains('released')"
-      message: no release today
----
-apiVersion: admissionregistration.k8s.io/v1
-kind: ValidatingAdmissionPolicyBinding
-metadata: {name: unrecorded}
-spec: {policyName: unrecorded, validationActions: [Deny]}
-"#;
-    lab.apply("unrecorded", policy);
-    let trial = with(bare_pod("trial", ""), json!({"metadata": {"annotations": {"belay.dev/member": "released"}}}));
-    eventually("the policy is in force", secs(60), || {
-        let answer = lab.request("POST", "/api/v1/namespaces/unrecorded/pods?dryRun=All", Some(&trial));
-        answer.is_ok_and(|(_, text)| text.contains("no release today"))
-    });
+    let refusal =
+        lab.refuse("pods", "object.metadata.?annotations[?'belay.dev/member'].orValue('').contains('released')");
     let endless = with(bare_pod("endless", "--size 2"), json!({"spec": {"restartPolicy": "Always"}}));
-    tenant.create_all(&[service(), endless, bare_pod("job", "--size 2")]);
+    tenant.create_all(&[service(), endless]);
+    eventually("the refusal is in force", secs(60), || {
+        let trial = "annotate -n unrecorded pod endless belay.dev/member=released --overwrite --dry-run=server \
+                     --as system:serviceaccount:belay-system:belay";
+        lab.kubectl(&Vec::from_iter(trial.split_whitespace())).stderr.contains("refused by the test")
+    });
+    tenant.create(&bare_pod("job", "--size 2"));
     let table = tenant.table("endless");
-    tenant.says("job", "no release today");
+    tenant.says("job", "refused by the test");
 
-    lab.kubectl(&["delete", "validatingadmissionpolicybinding,validatingadmissionpolicy", "unrecorded"]).ok();
+    drop(refusal);
     assert_eq!(tenant.table("job")["digest"], table["digest"]);
     eventually("the first release is recorded after all", secs(60), || {
         tenant.pod("endless")["metadata"]["annotations"]["belay.dev/member"].to_string().contains("released")

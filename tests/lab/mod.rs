@@ -21,6 +21,7 @@ mod node;
 mod pki;
 mod pods;
 mod pool;
+mod refusal;
 mod report;
 mod site;
 mod spec;

@@ -12,6 +12,8 @@ use super::{Kind, Lab, Spec};
 
 /// The test runner starts a test only when another has ended, so an idle lab waits this long for its next user.
 const LINGER: Duration = Duration::from_secs(1);
+/// The most tests in one lab at once. Without a bound, each wait of a test would have to outlast the work of all.
+const SHARERS: usize = 4;
 
 static POOL: Mutex<BTreeMap<String, Slot>> = Mutex::new(BTreeMap::new());
 static CHANGED: Condvar = Condvar::new();
@@ -43,7 +45,7 @@ impl Lab {
         Turn::wait(spec, true)
     }
 
-    /// Like [`Lab::take`], but beside other tests that share. Each keeps to its own namespace and causes no fault.
+    /// Like [`Lab::take`], but beside a few other tests. Each keeps to its own namespace and causes no fault.
     pub fn share(spec: Spec) -> Turn {
         Turn::wait(spec, false)
     }
@@ -93,7 +95,7 @@ impl Turn {
         loop {
             let up = slots.values().filter(|slot| slot.lab.is_some() || slot.busy).count();
             let slot = slots.get_mut(&key).unwrap();
-            let open = slot.users == 0 || !(alone || slot.alone || slot.spoiled);
+            let open = slot.users == 0 || !(alone || slot.alone || slot.spoiled || slot.users == SHARERS);
             if !slot.busy && open && (slot.lab.is_some() || up < limit) {
                 slot.waiting -= 1;
                 slot.users += 1;

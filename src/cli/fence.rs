@@ -25,7 +25,7 @@ use crate::protocol::request::FenceRequest;
 
 const POLL: Duration = Duration::from_millis(200);
 const NOT_GRANTED: &str = "no guardian granted the request, so it is withdrawn; see that the node's agent runs, and in its Events whether the budget is spent";
-const MAY_STAND: &str = "A node that saw the request and then lost the API server may act on it for up to 70 s";
+const MAY_STAND: &str = "A node that saw the request and then lost the API server may act on it";
 
 #[derive(clap::Args)]
 #[command(after_help = "The node must be armed. Its pods are killed without notice, and it resets. \
@@ -90,11 +90,10 @@ async fn through_the_api(args: &Args, name: NodeName) -> anyhow::Result<()> {
     let record = armed(&cluster, &name).await?;
     ensure!(record.boot == confirmed, "{name} has booted again meanwhile; nothing was done");
     let mut interruption = Interruption::catch()?;
+    let for_long = format!("for up to {} s", FenceRequest::LAPSE.as_secs());
     let requested = cluster.annotate_node(&node, FENCE_REQUEST, Some(&FenceRequest::about(&record).to_string())).await;
     requested.map_err(|error| match error.failure {
-        Failure::Server | Failure::Unreachable => {
-            anyhow!("{error}; the request may stand all the same, for up to 70 s")
-        }
+        Failure::Server | Failure::Unreachable => anyhow!("{error}; the request may stand all the same, {for_long}"),
         _ => error.into(),
     })?;
     let has_slot =
@@ -105,10 +104,11 @@ async fn through_the_api(args: &Args, name: NodeName) -> anyhow::Result<()> {
         }
     };
     if interruption.unless(timeout(args.timeout, granted)).await != Some(Ok(())) {
-        cluster.annotate_node(&node, FENCE_REQUEST, None).await.context("the request stands for up to 70 s")?;
+        let withdrawn = cluster.annotate_node(&node, FENCE_REQUEST, None).await;
+        withdrawn.with_context(|| format!("the request stands {for_long}"))?;
         // A grant may cross the withdrawal.
         sleep(POLL * 5).await;
-        ensure!(has_slot().await, "{NOT_GRANTED}. {MAY_STAND}");
+        ensure!(has_slot().await, "{NOT_GRANTED}. {MAY_STAND} {for_long}");
     }
     print(&format!("granted: {name} resets within {:?}", record.timing.watchdog()))?;
     let limit = record.timing.certain_death() * 2 + Duration::from_secs(30);

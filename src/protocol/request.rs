@@ -19,6 +19,8 @@ pub struct FenceRequest(Arc<str>);
 impl FenceRequest {
     /// How long one stands, if the Lease that it quotes was current.
     pub const LIFE: Duration = Duration::from_secs(60);
+    /// The age at which a ward ignores one. The Lease that it quotes may have been a renewal old.
+    pub const LAPSE: Duration = Self::LIFE.saturating_add(RENEWAL);
 
     /// A request to fence the boot that this record is about.
     pub fn about(record: &Record) -> Self {
@@ -29,7 +31,7 @@ impl FenceRequest {
     pub fn stands(&self, boot: &BootId, now: Time) -> bool {
         let quoted = self.0.rsplit_once('/').filter(|(named, _)| *named == boot.as_str());
         let age = quoted.and_then(|(_, uptime)| now.uptime().checked_sub(uptime.parse().ok()?));
-        age.is_some_and(|age| age <= (RENEWAL + Self::LIFE).as_secs())
+        age.is_some_and(|age| age <= Self::LAPSE.as_secs())
     }
 }
 

@@ -34,6 +34,7 @@ impl Kind {
     pub const SERVICE_ACCOUNT: Self = Self("/api/v1", "serviceaccounts");
     pub const STATEFUL_SET: Self = Self("/apis/apps/v1", "statefulsets");
     pub const VOLUME_ATTACHMENT: Self = Self("/apis/storage.k8s.io/v1", "volumeattachments");
+    pub const WEBHOOKS: Self = Self("/apis/admissionregistration.k8s.io/v1", "validatingwebhookconfigurations");
 
     /// The URL path of one object.
     pub fn path(self, name: &str) -> String {
@@ -116,7 +117,7 @@ impl Lab {
     /// Makes a namespace for one test, and waits until pods can be created in it. It goes when the turn ends.
     pub fn namespace(&self, name: &str) -> String {
         self.create(Kind::NAMESPACE, &json!({"metadata": {"name": name}}));
-        self.namespaces.lock().unwrap().push(name.into());
+        self.namespaces.lock().unwrap().push((std::thread::current().id(), name.into()));
         self.await_service_account(name);
         name.into()
     }

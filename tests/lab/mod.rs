@@ -61,7 +61,8 @@ pub struct Lab {
     control: control::ControlPlane,
     nodes: Mutex<Vec<Arc<Node>>>,
     hosts: Mutex<Vec<Arc<Host>>>,
-    namespaces: Mutex<Vec<String>>,
+    /// Those made for tests, each with the thread that asked.
+    namespaces: Mutex<Vec<(std::thread::ThreadId, String)>>,
     site: Arc<site::Site>,
 }
 

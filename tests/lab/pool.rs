@@ -8,7 +8,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use super::{Kind, Lab, Spec};
+use super::{Kind, Lab, Spec, eventually, secs};
 
 /// The test runner starts a test only when another has ended, so an idle lab waits this long for its next user.
 const LINGER: Duration = Duration::from_secs(1);
@@ -32,11 +32,12 @@ struct Slot {
 
 /// A test's use of a lab.
 ///
-/// When the last user leaves, faults are undone and the namespaces from [`Lab::namespace`] are deleted.
+/// Its namespaces from [`Lab::namespace`] are deleted when it ends. When the last user leaves, faults are undone.
 /// After a failure, the logs are kept and the next test gets a new lab.
 pub struct Turn {
     lab: Option<Arc<Lab>>,
     key: String,
+    alone: bool,
 }
 
 impl Lab {
@@ -69,15 +70,29 @@ impl Lab {
                 daemon.start();
             }
         }
-        // The namespace controller would wait 5 s before it deletes anything. Pods are what the next test could feel.
-        for namespace in std::mem::take(&mut *self.namespaces.lock().unwrap()) {
-            self.delete(Kind::NAMESPACE, &namespace);
-            let pods = format!("/api/v1/namespaces/{namespace}/pods?gracePeriodSeconds=1");
-            let _ = self.request("DELETE", &pods, None);
-        }
+        let namespaces = std::mem::take(&mut *self.namespaces.lock().unwrap());
+        namespaces.iter().for_each(|(_, namespace)| self.clear_out(namespace));
         for node in self.nodes() {
             self.await_ready(node.name());
         }
+        for (_, namespace) in &namespaces {
+            eventually(&format!("the pods of {namespace} are gone"), secs(120), || {
+                self.list(Kind::POD, namespace).is_empty()
+            });
+        }
+    }
+
+    /// The namespace controller would wait 5 s before it deletes anything. Pods are what the next test could feel.
+    fn clear_out(&self, namespace: &str) {
+        let _ = self.request("DELETE", &Kind::NAMESPACE.path(namespace), None);
+        let _ = self.request("DELETE", &format!("/api/v1/namespaces/{namespace}/pods?gracePeriodSeconds=1"), None);
+    }
+
+    /// For a sharer: the others go on, and its pods would load the nodes until the last of them has left.
+    fn clear_out_own(&self) {
+        let namespaces = self.namespaces.lock().unwrap().clone();
+        let own = namespaces.iter().filter(|(thread, _)| *thread == std::thread::current().id());
+        own.for_each(|(_, namespace)| self.clear_out(namespace));
     }
 }
 
@@ -101,7 +116,7 @@ impl Turn {
                 slot.users += 1;
                 slot.alone = alone;
                 slot.busy = slot.lab.is_none();
-                let mut turn = Self { lab: slot.lab.clone(), key };
+                let mut turn = Self { lab: slot.lab.clone(), key, alone };
                 drop(slots);
                 if turn.lab.is_none() {
                     // If this panics, dropping the turn frees the slot.
@@ -126,8 +141,10 @@ impl Deref for Turn {
 impl Drop for Turn {
     fn drop(&mut self) {
         let failed = std::thread::panicking();
-        if let Some(lab) = self.lab.take().filter(|_| failed) {
-            lab.report();
+        match self.lab.take() {
+            Some(lab) if failed => lab.report(),
+            Some(lab) if !self.alone => lab.clear_out_own(),
+            _ => {}
         }
         let last = change(&self.key, |slot| {
             slot.users -= 1;

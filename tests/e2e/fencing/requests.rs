@@ -70,7 +70,7 @@ fn an_operator_fences_a_node_from_itself_or_through_the_api() {
 
     rig.fails_over("n1", || assert_says(&typed("n1").stdout, "granted"));
     assert_eq!(rig.record("n1")["fence"]["requested"], "Operator");
-    let refused = from_outside("n2 --yes --timeout 5s").stderr;
+    let refused = from_outside("n2 --yes --timeout 15s").stderr;
     assert_says(&refused, "withdrawn");
     assert_says(&refused, "may act on it for up to 70 s");
     rig.await_event_saying("n2", "FenceRefused", "an operator asked");

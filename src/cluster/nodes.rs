@@ -67,14 +67,13 @@ impl Cluster {
 
     /// Watches one Node.
     pub fn watch_node(&self, name: &str) -> Watched<OwnNode> {
-        self.watch(Api::all, watcher::Config::default().fields(&format!("metadata.name={name}")), |node: k8s::Node| {
-            let conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
-            Some(OwnNode {
-                conditions: conditions.filter_map(Condition::of_belay).collect(),
-                fencing: node.annotations().get(FENCING).cloned(),
-                node: Arc::new(slim(&node)),
-            })
-        })
+        let only = watcher::Config::default().fields(&format!("metadata.name={name}"));
+        self.watch(Api::all, only, |node: k8s::Node| Some(own(&node)))
+    }
+
+    /// Reads what [`Cluster::watch_node`] shows, without its lag.
+    pub async fn own_node(&self, name: &str) -> Result<Option<OwnNode>, ApiError> {
+        Ok(self.get_node(name).await?.as_ref().map(own))
     }
 
     /// Counts the Nodes, without reading them where the server can say how many remain.
@@ -149,6 +148,15 @@ fn is_marked(taint: &k8s::Taint, mark: Option<&Mark>) -> bool {
     is_out_of_service(taint)
         && taint.value.as_deref() == Some(NODE_SHUTDOWN)
         && mark.is_some_and(|mark| taint.time_added.as_ref() == Some(&mark.time_added))
+}
+
+fn own(node: &k8s::Node) -> OwnNode {
+    let conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    OwnNode {
+        conditions: conditions.filter_map(Condition::of_belay).collect(),
+        fencing: node.annotations().get(FENCING).cloned(),
+        node: Arc::new(slim(node)),
+    }
 }
 
 pub(super) fn slim(node: &k8s::Node) -> Node {

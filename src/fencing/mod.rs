@@ -19,7 +19,7 @@ use crate::keeper::Place;
 use crate::protocol::agent::Agent;
 use crate::protocol::ids::Ward;
 
-/// How long the last Events and conditions may take once the node is disarmed.
+/// How long the last Events may take once the node is disarmed.
 const FAREWELL: Duration = Duration::from_secs(2);
 
 /// The fencing of one node.
@@ -77,8 +77,7 @@ impl Fencing {
             refusal = stop => return Err(refusal),
             () = support => {}
         }
-        let farewell = async { tokio::join!(live.notices.flush(&live.context), publish::once(agent)) };
-        let _ = tokio::time::timeout(FAREWELL, farewell).await;
+        let _ = tokio::join!(tokio::time::timeout(FAREWELL, live.notices.flush(&live.context)), publish::last(agent));
         live.foreign_keeper.take().map_or(Ok(()), Err)
     }
 }

@@ -1,22 +1,26 @@
 //! Keeping the Node's conditions and Belay's annotation true.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::live::Live;
-use crate::cluster::ApiError;
 use crate::cluster::conditions::Condition;
-use crate::cluster::nodes::FENCING;
+use crate::cluster::nodes::{FENCING, OwnNode};
+use crate::cluster::{ApiError, Failure};
 use crate::protocol::agent::{Agent, View};
 use crate::protocol::node::Taint;
 use crate::protocol::record::{Record, State};
 
 /// Heartbeats must go unanswered for this long before the condition changes, so that it does not flap.
 const SILENCE: Duration = Duration::from_secs(3);
+/// How long a stopping agent tries to make its last write. It must end within the systemd unit's `TimeoutStopSec`.
+const LAST_WRITE: Duration = Duration::from_secs(10);
 
 pub(super) async fn keep(agent: &Agent<Live>) {
     loop {
         agent.next_pulse().await;
-        match once(agent).await {
+        let own = agent.world().context.own_node.borrow().items.values().next().cloned();
+        match write(agent, own.as_deref()).await {
             Ok(false) => {}
             // The watch needs a moment to show the write.
             Ok(true) => tokio::time::sleep(Duration::from_millis(500)).await,
@@ -28,12 +32,36 @@ pub(super) async fn keep(agent: &Agent<Live>) {
     }
 }
 
-/// Writes what the Node does not show yet. True if there was anything.
-pub(super) async fn once(agent: &Agent<Live>) -> Result<bool, ApiError> {
+/// The write of an agent that has disarmed and is about to end. Nobody corrects it later, and an `armed` that is left
+/// behind holds up an uninstall, so it reads the Node afresh and tries more than once.
+pub(super) async fn last(agent: &Agent<Live>) {
     let context = &agent.world().context;
-    let own = context.own_node.borrow().items.values().next().cloned();
-    let record = agent.view().record.clone().filter(|_| agent.view().writes.failing_since.is_none());
-    let Some((own, record)) = own.zip(record).filter(|(own, record)| own.node.uid == record.uid) else {
+    let attempt = async || write(agent, context.cluster.own_node(&context.node).await?.as_ref()).await;
+    let attempts = async {
+        while written_record(agent).is_some() {
+            let Err(error) = attempt().await else { break };
+            let passing = matches!(error.failure, Failure::Server | Failure::Unreachable);
+            agent.world().warn(error);
+            if !passing {
+                break;
+            }
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+    };
+    if tokio::time::timeout(LAST_WRITE, attempts).await.is_err() {
+        tracing::warn!("gave up on the Node's conditions and its annotation {FENCING}, which may still say `armed`");
+    }
+}
+
+/// The node's record, unless the Lease may say something else.
+fn written_record(agent: &Agent<Live>) -> Option<Arc<Record>> {
+    agent.view().record.clone().filter(|_| agent.view().writes.failing_since.is_none())
+}
+
+/// Writes what `own` does not show yet. True if there was anything.
+async fn write(agent: &Agent<Live>, own: Option<&OwnNode>) -> Result<bool, ApiError> {
+    let context = &agent.world().context;
+    let Some((own, record)) = own.zip(written_record(agent)).filter(|(own, record)| own.node.uid == record.uid) else {
         return Ok(false);
     };
     let conditions = [heartbeat(&agent.view(), &record), armed(&record)];
@@ -47,7 +75,7 @@ pub(super) async fn once(agent: &Agent<Live>) -> Result<bool, ApiError> {
     if stale {
         context.cluster.annotate_node(&own.node, FENCING, Some(word)).await?;
     }
-    Ok(context.cluster.set_conditions(&own, &conditions, &[]).await? || stale)
+    Ok(context.cluster.set_conditions(own, &conditions, &[]).await? || stale)
 }
 
 fn heartbeat(view: &View, record: &Record) -> Condition {

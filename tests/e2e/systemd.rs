@@ -36,6 +36,7 @@ fn a_packaged_node_lives_beside_daemonset_nodes() {
     machine.serves_pods_across_restarts();
     machine.crashes_cost_no_reset_and_no_disarming();
     machine.stopping_disarms_first();
+    machine.a_stop_tries_its_last_write_again();
     machine.a_new_name_disarms_the_old_one_first();
     machine.another_cluster_cannot_disarm_it();
     machine.rotated_certificates_need_no_restart();
@@ -150,6 +151,7 @@ impl Machine<'_> {
         self.node.agent().unwrap().signal(Signal::SIGKILL);
         self.systemctl("stop belay-keeper");
         self.assert_disarmed();
+        assert_eq!(self.annotation(), "unarmed");
         self.systemctl("start belay-agent");
         self.await_armed();
 
@@ -161,8 +163,33 @@ impl Machine<'_> {
         self.lab.heal(NODE);
         self.systemctl(&format!("stop {BOTH}"));
         self.assert_disarmed();
+        assert_eq!(self.annotation(), "unarmed");
 
         self.sh(&format!("rm {drop_in}; systemctl daemon-reload"));
+        self.systemctl("start belay-agent");
+        self.await_armed();
+    }
+
+    /// An `armed` that stayed on the Node would hold up an uninstall.
+    fn a_stop_tries_its_last_write_again(&self) {
+        eventually("the Node says armed", secs(60), || self.annotation() == "armed");
+        // A webhook that does not answer makes the API server fail, where a policy would make it refuse.
+        let webhook = json!({"metadata": {"name": "dead"}, "webhooks": [{
+            "name": "dead.example.com", "admissionReviewVersions": ["v1"], "sideEffects": "None",
+            "clientConfig": {"url": "https://127.0.0.1:1"},
+            "rules": [{"operations": ["UPDATE"], "apiGroups": [""], "apiVersions": ["v1"], "resources": ["nodes"]}],
+        }]});
+        self.lab.create(Kind::WEBHOOKS, &webhook);
+        eventually("writes to Nodes fail", secs(60), || {
+            let trial = self.lab.kubectl(&["annotate", "node", NODE, "trial=1", "--dry-run=server"]);
+            trial.stderr.contains("failed calling webhook")
+        });
+        self.systemctl(&format!("--no-block stop {BOTH}"));
+        eventually("the watchdog stops", secs(60), || !self.node.dog().running);
+        holds_for("the write fails", secs(2), || self.annotation() == "armed");
+        self.lab.delete(Kind::WEBHOOKS, "dead");
+        self.systemctl(&format!("stop {BOTH}"));
+        assert_eq!(self.annotation(), "unarmed");
         self.systemctl("start belay-agent");
         self.await_armed();
     }
@@ -364,6 +391,10 @@ impl Machine<'_> {
 
     fn record(&self, node: &str) -> Value {
         self.lab.lease_record(node).unwrap_or_default()
+    }
+
+    fn annotation(&self) -> Value {
+        self.lab.get(Kind::NODE, NODE).unwrap()["metadata"]["annotations"]["belay.dev/fencing"].clone()
     }
 
     fn status(&self) -> Option<Value> {

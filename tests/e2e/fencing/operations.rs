@@ -70,28 +70,46 @@ fn a_rollout_resets_nobody_even_where_the_agent_has_crashed() {
 }
 
 #[test]
-fn a_careless_uninstall_resets_nobody_and_leaves_no_taint() {
+fn an_uninstall_by_the_manual_or_a_careless_one_after_a_reinstall_resets_nobody_and_leaves_no_taint() {
     let rig = rig();
-    // The second round shows that the guard works again after a reinstall by the manual.
-    for _ in 0..2 {
-        eventually("the guard holds", secs(30), || {
-            !rig.kubectl(&["delete", "namespace", NAMESPACE, "--dry-run=server"]).success()
-        });
-        let manifests = rig.manifests(CONFIG);
-        let delete =
-            || rig.kubectl(&["delete", "-k", manifests.to_str().unwrap(), "--ignore-not-found", "--timeout=120s"]);
-        assert_says(&delete().stderr, "is armed, and would reset");
+    let manifests = rig.manifests(CONFIG);
+    let delete_all =
+        || rig.kubectl(&["delete", "-k", manifests.to_str().unwrap(), "--ignore-not-found", "--timeout=120s"]);
+    let trial = || rig.kubectl(&["delete", "namespace", NAMESPACE, "--dry-run=server"]);
+    let await_refusal = |words: &str| {
+        eventually(&format!("the guard says `{words}`"), secs(60), || {
+            let said = trial().stderr;
+            if said.contains(words) { Ok(()) } else { Err(said) }
+        })
+    };
+    let await_disarmed = || {
         eventually("every keeper ends", secs(60), || rig.nodes().iter().all(|node| node.keeper().is_none()));
         assert!(rig.nodes().iter().all(|node| !node.dog().running && !rig.is_armed(node.name())));
-        eventually("the rest is deleted", secs(150), || delete().success());
-        rig.nothing_happens_for(secs(2));
-        // As docs/install.md says to: the server may have stopped following Leases for the guard.
-        rig.api_server().stop();
-        rig.api_server().start();
-        rig.await_api();
-        rig.install(CONFIG);
-        rig.settle();
-    }
+    };
+
+    rig.kubectl(&["delete", "validatingadmissionpolicybinding", "belay-uninstall-guard-nodes"]).ok();
+    await_refusal("delete its Lease");
+    rig.install(CONFIG);
+    rig.kubectl(&["-n", NAMESPACE, "delete", "daemonset", "belay", "--cascade=foreground"]).ok();
+    await_disarmed();
+    // As on a node that went off while it was armed.
+    rig.annotate_node("n2", "belay.dev/fencing", Some("armed"));
+    await_refusal("`kubectl annotate node n2 belay.dev/fencing-`");
+    rig.annotate_node("n2", "belay.dev/fencing", None);
+    eventually("the guard lets go", secs(60), || trial().success());
+    delete_all().ok();
+    rig.nothing_happens_for(secs(2));
+
+    // From here on, an API server may show the guard no Lease.
+    rig.install(CONFIG);
+    rig.settle();
+    await_refusal("is armed, and would reset");
+    assert_says(&delete_all().stderr, "is armed, and would reset");
+    await_disarmed();
+    eventually("the rest is deleted", secs(150), || delete_all().success());
+    rig.nothing_happens_for(secs(2));
+    rig.install(CONFIG);
+    rig.settle();
 }
 
 #[test]

@@ -77,6 +77,8 @@ impl Fencing {
             refusal = stop => return Err(refusal),
             () = support => {}
         }
+        // Observers hear that fencing has ended, and do not wait for the last writes.
+        drop(self.asks);
         let _ = tokio::join!(tokio::time::timeout(FAREWELL, live.notices.flush(&live.context)), publish::last(agent));
         live.foreign_keeper.take().map_or(Ok(()), Err)
     }

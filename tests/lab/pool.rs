@@ -71,7 +71,11 @@ impl Lab {
             }
         }
         let namespaces = std::mem::take(&mut *self.namespaces.lock().unwrap());
-        namespaces.iter().for_each(|(_, namespace)| self.clear_out(namespace));
+        for (_, namespace) in &namespaces {
+            // This one is repeated while an API server that has just started turns clients away.
+            self.delete(Kind::NAMESPACE, namespace);
+            self.clear_out(namespace);
+        }
         for node in self.nodes() {
             self.await_ready(node.name());
         }

@@ -25,8 +25,8 @@ spec:
       messageExpression: >-
         'node ' + params.metadata.name + ' is armed, and would reset if its agent lost its credentials. To disarm, run
         `kubectl -n belay-system delete daemonset belay --cascade=foreground` (under systemd, `systemctl stop belay-agent`),
-        then delete the rest. For a node that
-        is off for good, delete its Lease in belay-system.'
+        then delete the rest. For a node that is off for good, delete its Node, or its Lease in belay-system and its
+        annotation belay.dev/fencing.'
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

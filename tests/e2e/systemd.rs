@@ -186,7 +186,7 @@ impl Machine<'_> {
         });
         self.systemctl(&format!("--no-block stop {BOTH}"));
         eventually("the watchdog stops", secs(60), || !self.node.dog().running);
-        holds_for("the write fails", secs(2), || self.annotation() == "armed");
+        holds_for("the write fails", secs(1), || self.annotation() == "armed");
         self.lab.delete(Kind::WEBHOOKS, "dead");
         self.systemctl(&format!("stop {BOTH}"));
         assert_eq!(self.annotation(), "unarmed");

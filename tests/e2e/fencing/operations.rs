@@ -75,12 +75,24 @@ fn an_uninstall_by_the_manual_or_a_careless_one_after_a_reinstall_resets_nobody_
     let manifests = rig.manifests(CONFIG);
     let delete_all =
         || rig.kubectl(&["delete", "-k", manifests.to_str().unwrap(), "--ignore-not-found", "--timeout=120s"]);
-    let trial = || rig.kubectl(&["delete", "namespace", NAMESPACE, "--dry-run=server"]);
-    let await_refusal = |words: &str| {
-        eventually(&format!("the guard says `{words}`"), secs(60), || {
-            let said = trial().stderr;
-            if said.contains(words) { Ok(()) } else { Err(said) }
-        })
+    let credentials = [
+        (NAMESPACE, "namespace/belay-system"),
+        (NAMESPACE, "serviceaccount/belay"),
+        (NAMESPACE, "clusterrole/belay"),
+        (NAMESPACE, "clusterrolebinding/belay"),
+        (NAMESPACE, "role/belay"),
+        (NAMESPACE, "rolebinding/belay"),
+        ("kube-node-lease", "role/belay"),
+        ("kube-node-lease", "rolebinding/belay"),
+    ];
+    let trial = |(namespace, object)| rig.kubectl(&["-n", namespace, "delete", object, "--dry-run=server"]);
+    let await_refusals = |words: &str| {
+        for credential in credentials {
+            eventually(&format!("the guard says `{words}` of {credential:?}"), secs(60), || {
+                let said = trial(credential).stderr;
+                if said.contains(words) { Ok(()) } else { Err(said) }
+            });
+        }
     };
     let await_disarmed = || {
         eventually("every keeper ends", secs(60), || rig.nodes().iter().all(|node| node.keeper().is_none()));
@@ -88,22 +100,22 @@ fn an_uninstall_by_the_manual_or_a_careless_one_after_a_reinstall_resets_nobody_
     };
 
     rig.kubectl(&["delete", "validatingadmissionpolicybinding", "belay-uninstall-guard-nodes"]).ok();
-    await_refusal("delete its Lease");
+    await_refusals("its Lease in belay-system");
     rig.install(CONFIG);
     rig.kubectl(&["-n", NAMESPACE, "delete", "daemonset", "belay", "--cascade=foreground"]).ok();
     await_disarmed();
     // As on a node that went off while it was armed.
     rig.annotate_node("n2", "belay.dev/fencing", Some("armed"));
-    await_refusal("`kubectl annotate node n2 belay.dev/fencing-`");
+    await_refusals("`kubectl annotate node n2 belay.dev/fencing-`");
     rig.annotate_node("n2", "belay.dev/fencing", None);
-    eventually("the guard lets go", secs(60), || trial().success());
+    eventually("the guard lets go", secs(60), || trial(credentials[0]).success());
     delete_all().ok();
     rig.nothing_happens_for(secs(2));
 
     // From here on, an API server may show the guard no Lease.
     rig.install(CONFIG);
     rig.settle();
-    await_refusal("is armed, and would reset");
+    await_refusals("is armed, and would reset");
     assert_says(&delete_all().stderr, "is armed, and would reset");
     await_disarmed();
     eventually("the rest is deleted", secs(150), || delete_all().success());

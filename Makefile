@@ -3,8 +3,8 @@ PROFILE ?= release
 export PROFILE
 
 # End-to-end tests queue for their labs, so many more can be started than run.
-E2E = cargo test --locked --test e2e -- --test-threads=256
-LAB = cargo run --locked --quiet --example lab --
+E2E = cargo test --locked --workspace --test e2e -- --test-threads=256
+LAB = cargo run --locked --quiet --package belay-lab --bin lab --
 SIM = cargo run --locked --release --manifest-path tests/sim/runner/Cargo.toml --target-dir target/sim --bin
 
 .PHONY: help demo lab lab-down lab-program image push deb test e2e bench scale soak replay mutants fuzz lint
@@ -23,7 +23,7 @@ lab-down: ## Remove it
 
 lab-program: image
 	@scripts/tools lab >/dev/null
-	@cargo build --locked --example lab
+	@cargo build --locked --package belay-lab --bin lab
 
 image: ## Build target/belay-image.tar
 	@scripts/tools build
@@ -51,7 +51,7 @@ e2e: image ## Run the end-to-end tests whose names contain T
 
 bench: image ## Measure Belay beside its baselines, or only the parts named in B (needs root; takes over an hour)
 	@scripts/tools lab >/dev/null
-	cargo run --locked --quiet --example bench -- $(B)
+	cargo run --locked --quiet --package belay-lab --bin bench -- $(B)
 	$(if $(B),,$(MAKE) scale)
 
 scale: ## Take NODES (5000) simulated nodes through an install, a rollout and the loss of a zone
@@ -74,8 +74,8 @@ fuzz: ## Fuzz the packet parser for FOR (60) seconds
 lint: ## Check formatting, clippy and the shell scripts
 	@scripts/tools build
 	@scripts/tools lint
-	cargo fmt --check
-	cargo clippy --locked --all-targets -- -D warnings
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- -D warnings
 	shellcheck --external-sources .ci/run $(shell grep -rlE '^#(!/bin/(ba)?sh| shellcheck)' scripts tests $(wildcard systemd examples))
 
 TEST_PROGRAMS = $(patsubst tests/%.rs,%,$(patsubst %/main.rs,%.rs,$(wildcard tests/*.rs tests/*/main.rs)))

@@ -14,8 +14,8 @@ use sha2::{Digest, Sha256};
 use self::protocol::guardians::{Guardian, Guardians};
 use self::protocol::ids::{Session, Ward};
 use self::protocol::keeper::{Action, Keeper, Saved};
-use self::protocol::message::Refusal;
-use self::protocol::order::{Identity, Order};
+use self::protocol::message::PacketRefusal;
+use self::protocol::command::{Identity, Order};
 use self::protocol::time::Time;
 use self::protocol::wire::{Key, open, seal};
 
@@ -34,7 +34,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         let message = match open(&signed(content), &keys) {
             Ok(message) => message,
             Err(refusal) => {
-                assert!(matches!(refusal, Refusal::Malformed | Refusal::Oversized), "{refusal:?} for a genuine tag");
+                assert!(matches!(refusal, PacketRefusal::Malformed | PacketRefusal::Oversized), "{refusal:?} for a genuine tag");
                 continue;
             }
         };

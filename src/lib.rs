@@ -3,19 +3,25 @@
 //! This library is internal to those binaries and their tests. It has no stable interface: program
 //! against the commands, the socket and the output files. `ARCHITECTURE.md` maps the modules.
 
-pub mod api;
-mod aside;
-pub mod checkup;
+mod agent;
+mod blocking;
+mod check;
 pub mod cli;
-pub mod cluster;
+mod cluster;
 pub mod config;
-pub mod context;
-pub mod fencing;
-pub mod health;
+mod csi;
+mod fencing;
+mod inject;
 pub mod keeper;
-pub mod logging;
+mod logging;
 pub mod nic;
+mod node;
 pub mod peers;
 pub mod protocol;
+mod readiness;
+mod socket;
+pub mod status;
 pub mod sys;
-mod words;
+mod text;
+mod workloads;
+mod yaml;

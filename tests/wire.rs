@@ -3,11 +3,11 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use belay::protocol::command::{Identity, Order, WatchdogState};
 use belay::protocol::guardians::{Guardian, Guardians};
 use belay::protocol::ids::{Session, Ward};
-use belay::protocol::keeper::{Action, DogOp, DogResult, DogState, Keeper, Saved};
-use belay::protocol::message::{Body, Ground, MOST_PATHS, Message, Plea, Refusal};
-use belay::protocol::order::{Duty, Identity, Order};
+use belay::protocol::keeper::{Action, Keeper, Saved, SavedWatchdog, WatchdogOp, WatchdogResult};
+use belay::protocol::message::{Body, FenceReason, FenceRequest, MOST_PATHS, Message, PacketRefusal};
 use belay::protocol::record::{Outcome, Record, State};
 use belay::protocol::time::{Time, Timing};
 use belay::protocol::wire::{Key, LONGEST_PACKET, MOST_KEYS, open, seal};
@@ -31,8 +31,9 @@ fn at(ms: u64) -> Time {
 
 fn any_message() -> impl Strategy<Value = Message> {
     let (time, path) = (|| any::<u64>().prop_map(Time), 0..MOST_PATHS as u8);
-    let ground = select(vec![Ground::LostApi, Ground::DeadKubelet, Ground::DeadRuntime, Ground::Operator]);
-    let plea = proptest::option::of((time(), ground).prop_map(|(id, ground)| Plea { id, ground }));
+    let ground =
+        select(vec![FenceReason::LostApi, FenceReason::DeadKubelet, FenceReason::DeadRuntime, FenceReason::Operator]);
+    let plea = proptest::option::of((time(), ground).prop_map(|(id, ground)| FenceRequest { id, ground }));
     let body = prop_oneof![
         (path.clone(), any::<u32>(), any::<[bool; 2]>(), plea).prop_map(
             |(path, every_ms, [enlisted, reliant], plea)| Body::Heartbeat { path, every_ms, enlisted, reliant, plea }
@@ -68,7 +69,12 @@ impl Bench {
             Guardians::from(vec![Guardian { name: "n2".into(), uid: "u2".into(), addresses: [PEER].into() }]);
         let saved = Saved {
             identity: Some(Identity { ward: ward("n1"), uid: "u1".into() }),
-            dog: DogState { duty: Duty::Armed, terms: None, device: Some("/dog".into()), timing: Timing::DEFAULT },
+            dog: SavedWatchdog {
+                duty: WatchdogState::Armed,
+                terms: None,
+                device: Some("/dog".into()),
+                timing: Timing::DEFAULT,
+            },
             sets: vec![guardians.clone()],
             basis: Some(at(1)),
         };
@@ -78,7 +84,7 @@ impl Bench {
         bench
     }
 
-    fn take(&mut self, packet: &[u8]) -> Result<(), Refusal> {
+    fn take(&mut self, packet: &[u8]) -> Result<(), PacketRefusal> {
         open(packet, &keys(&["one"])).and_then(|message| self.keeper.receive(self.now, PEER, message))
     }
 
@@ -86,9 +92,11 @@ impl Bench {
         let mut actions = Vec::new();
         while let Some(action) = self.keeper.poll(self.now) {
             match &action {
-                Action::Dog(DogOp::Open(_)) => self.keeper.dog_done(DogResult::Opened { unstoppable: false }),
-                Action::Dog(DogOp::SetTimeout(timeout)) => self.keeper.dog_done(DogResult::TimeoutSet(*timeout)),
-                Action::Dog(_) => self.keeper.dog_done(DogResult::Fed),
+                Action::Dog(WatchdogOp::Open(_)) => self.keeper.dog_done(WatchdogResult::Opened { unstoppable: false }),
+                Action::Dog(WatchdogOp::SetTimeout(timeout)) => {
+                    self.keeper.dog_done(WatchdogResult::TimeoutSet(*timeout))
+                }
+                Action::Dog(_) => self.keeper.dog_done(WatchdogResult::Fed),
                 Action::Save(_) => self.keeper.save_done(true),
                 _ => {}
             }
@@ -131,7 +139,7 @@ fn sealed(message: &Message) -> Vec<u8> {
 }
 
 /// Shows that a keeper refuses `packet`, and from then on does all that its twin does, which never saw it.
-fn refusal(packet: &[u8]) -> Refusal {
+fn refusal(packet: &[u8]) -> PacketRefusal {
     let (mut bench, mut twin) = (Bench::new(SESSION), Bench::new(SESSION));
     let refusal = bench.take(packet).expect_err("the packet is taken");
     for message in genuine() {
@@ -160,12 +168,12 @@ proptest! {
     ) {
         let opened = open(&seal(&message, &keys(&sender)).unwrap(), &keys(&receiver));
         let shared = sender.iter().any(|key| receiver.contains(key));
-        prop_assert_eq!(opened, if shared { Ok(message) } else { Err(Refusal::Forged) });
+        prop_assert_eq!(opened, if shared { Ok(message) } else { Err(PacketRefusal::Forged) });
     }
 
     #[test]
     fn a_forged_packet_changes_nothing(message in select(genuine()), secret in "[A-Z]{0,40}") {
-        prop_assert_eq!(refusal(&seal(&message, &keys(&[&secret])).unwrap()), Refusal::Forged);
+        prop_assert_eq!(refusal(&seal(&message, &keys(&[&secret])).unwrap()), PacketRefusal::Forged);
     }
 
     #[test]
@@ -176,13 +184,13 @@ proptest! {
     #[test]
     fn a_lengthened_packet_changes_nothing(message in select(genuine()), extra in 1..2 * LONGEST_PACKET) {
         let packet = [sealed(&message), vec![0; extra]].concat();
-        prop_assert_eq!(refusal(&packet), if packet.len() > LONGEST_PACKET { Refusal::Oversized } else { Refusal::Forged });
+        prop_assert_eq!(refusal(&packet), if packet.len() > LONGEST_PACKET { PacketRefusal::Oversized } else { PacketRefusal::Forged });
     }
 
     #[test]
     fn a_genuine_packet_for_another_node_changes_nothing(message in any_message()) {
         prop_assume!(message.guardian.as_str() != "u1" && message.guardian.as_str() != "u2");
-        prop_assert_eq!(refusal(&sealed(&message)), Refusal::Stray);
+        prop_assert_eq!(refusal(&sealed(&message)), PacketRefusal::Stray);
     }
 
     #[test]
@@ -193,7 +201,7 @@ proptest! {
         bench.actions();
         let before = bench.keeper.report(bench.now);
         for replay in replays {
-            prop_assert_eq!(bench.take(&packets[replay.index(packets.len())]), Err(Refusal::Replayed));
+            prop_assert_eq!(bench.take(&packets[replay.index(packets.len())]), Err(PacketRefusal::Replayed));
         }
         prop_assert_eq!((bench.actions(), bench.keeper.report(bench.now)), (vec![], before));
     }
@@ -206,10 +214,10 @@ fn no_bit_of_a_packet_can_be_flipped() {
             let mut flipped = packet.clone();
             flipped[bit / 8] ^= 1 << (bit % 8);
             let expected = match (bit / 8, flipped[5]) {
-                (0..4, _) => Refusal::Malformed,
-                (4, _) => Refusal::UnknownVersion,
-                (5, tags) if usize::from(tags) * 16 > packet.len() - 6 => Refusal::Malformed,
-                _ => Refusal::Forged,
+                (0..4, _) => PacketRefusal::Malformed,
+                (4, _) => PacketRefusal::UnknownVersion,
+                (5, tags) if usize::from(tags) * 16 > packet.len() - 6 => PacketRefusal::Malformed,
+                _ => PacketRefusal::Forged,
             };
             assert_eq!(refusal(&flipped), expected, "bit {bit}");
         }
@@ -220,21 +228,24 @@ fn no_bit_of_a_packet_can_be_flipped() {
 fn no_truncated_packet_changes_anything() {
     for packet in genuine().iter().map(sealed) {
         for length in 0..packet.len() {
-            assert_eq!(refusal(&packet[..length]), if length < 6 + 16 { Refusal::Malformed } else { Refusal::Forged });
+            assert_eq!(
+                refusal(&packet[..length]),
+                if length < 6 + 16 { PacketRefusal::Malformed } else { PacketRefusal::Forged }
+            );
         }
     }
 }
 
 #[test]
 fn a_promise_for_a_heartbeat_that_is_yet_to_be_sent_changes_nothing() {
-    assert_eq!(refusal(&sealed(&Message { stamp: at(101), ..genuine()[2].clone() })), Refusal::Stray);
+    assert_eq!(refusal(&sealed(&Message { stamp: at(101), ..genuine()[2].clone() })), PacketRefusal::Stray);
 }
 
 #[test]
 fn a_heartbeat_for_an_earlier_run_of_the_keeper_ends_no_silence() {
     let mut bench = Bench::new(Session(99));
     bench.now = at(3_100);
-    assert_eq!(bench.take(&sealed(&heartbeat("n3", at(5)))), Err(Refusal::Replayed));
+    assert_eq!(bench.take(&sealed(&heartbeat("n3", at(5)))), Err(PacketRefusal::Replayed));
     assert!(
         !bench.actions().iter().any(|it| matches!(it, Action::Send(_, Message { body: Body::Promise { .. }, .. })))
     );
@@ -264,7 +275,7 @@ fn a_name_that_does_not_fit_is_not_sent() {
 /// Keepers of two releases meet in every rollout. The tags here come from Python's `hmac`.
 #[test]
 fn packets_keep_their_bytes() {
-    let plea = Some(Plea { id: Time(9), ground: Ground::Operator });
+    let plea = Some(FenceRequest { id: Time(9), ground: FenceReason::Operator });
     let cases = [
         (
             Body::Heartbeat { path: 2, every_ms: 500, enlisted: true, reliant: true, plea },

@@ -5,9 +5,9 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use super::output::Output;
-use crate::checkup::{self, Finding, Level, Report, Site};
+use crate::check::{self, Finding, Level, Report, Site};
 use crate::config::{self, Config};
-use crate::keeper::Place;
+use crate::keeper::HostPaths;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -38,13 +38,13 @@ pub struct Args {
     #[command(flatten)]
     output: Output,
     #[command(flatten)]
-    place: Place,
+    paths: HostPaths,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let site = Site { place: args.place, kubeconfig: args.kubeconfig, patience: args.timeout };
+    let site = Site { paths: args.paths, kubeconfig: args.kubeconfig, patience: args.timeout };
     let findings = match Config::load(&args.config) {
-        Ok(config) => checkup::run(&config, (!args.offline).then_some(&site)).await,
+        Ok(config) => check::run(&config, (!args.offline).then_some(&site)).await,
         Err(error) if args.output.is_json() => vec![Finding::fail("config", format!("{error:#}"), "correct the file")],
         Err(error) => return Err(error),
     };

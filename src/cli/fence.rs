@@ -17,11 +17,11 @@ use super::output::print;
 use crate::cluster::nodes::FENCE_REQUEST;
 use crate::cluster::{Cluster, Failure};
 use crate::keeper::control::{Link, Request};
+use crate::protocol::command::{Order, WatchdogState};
 use crate::protocol::ids::NodeName;
-use crate::protocol::message::Ground;
-use crate::protocol::order::{Duty, Order};
+use crate::protocol::message::FenceReason;
 use crate::protocol::record::{Outcome, Record, State};
-use crate::protocol::request::FenceRequest;
+use crate::protocol::request::OperatorRequest;
 
 const POLL: Duration = Duration::from_millis(200);
 const NOT_GRANTED: &str = "no guardian granted the request, so it is withdrawn; see that the node's agent runs, and in its Events whether the budget is spent";
@@ -49,9 +49,9 @@ pub struct Args {
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     ensure!(
-        args.timeout <= FenceRequest::LIFE,
+        args.timeout <= OperatorRequest::LIFE,
         "--timeout is at most {}",
-        humantime::format_duration(FenceRequest::LIFE)
+        humantime::format_duration(OperatorRequest::LIFE)
     );
     match &args.node {
         Some(node) => through_the_api(&args, node.as_str().into()).await?,
@@ -64,18 +64,21 @@ async fn on_this_node(args: &Args) -> anyhow::Result<()> {
     let link = Link::new(&args.keeper_dir);
     let tell = async |order| link.call(&Request::Order(order)).await.map(|reply| reply.report);
     let report = tell(Order::Report).await.context("run this as root on the node, or name a node")?;
-    let armed = report.identity.filter(|_| report.duty == Duty::Armed);
+    let armed = report.identity.filter(|_| report.duty == WatchdogState::Armed);
     let me = armed.context("this node is not armed, so it cannot be fenced; `belay status` says why")?;
     confirm(args, &me.ward.name)?;
     // The plea lapses within seconds if this command is killed.
     let plead = async {
-        while !tell(Order::Plead(Ground::Operator)).await.is_ok_and(|report| matches!(report.duty, Duty::Halted(_))) {
+        while !tell(Order::Plead(FenceReason::Operator))
+            .await
+            .is_ok_and(|report| matches!(report.duty, WatchdogState::Halted(_)))
+        {
             sleep(POLL).await;
         }
     };
     if Interruption::catch()?.unless(timeout(args.timeout, plead)).await != Some(Ok(())) {
-        let report = tell(Order::Withdraw(Ground::Operator)).await?;
-        ensure!(matches!(report.duty, Duty::Halted(_)), NOT_GRANTED);
+        let report = tell(Order::Withdraw(FenceReason::Operator)).await?;
+        ensure!(matches!(report.duty, WatchdogState::Halted(_)), NOT_GRANTED);
     }
     print(&format!("granted: {} resets within {:?}", me.ward.name, report.timing.watchdog()))?;
     Ok(())
@@ -90,8 +93,9 @@ async fn through_the_api(args: &Args, name: NodeName) -> anyhow::Result<()> {
     let record = armed(&cluster, &name).await?;
     ensure!(record.boot == confirmed, "{name} has booted again meanwhile; nothing was done");
     let mut interruption = Interruption::catch()?;
-    let for_long = format!("for up to {} s", FenceRequest::LAPSE.as_secs());
-    let requested = cluster.annotate_node(&node, FENCE_REQUEST, Some(&FenceRequest::about(&record).to_string())).await;
+    let for_long = format!("for up to {} s", OperatorRequest::LAPSE.as_secs());
+    let requested =
+        cluster.annotate_node(&node, FENCE_REQUEST, Some(&OperatorRequest::about(&record).to_string())).await;
     requested.map_err(|error| match error.failure {
         Failure::Server | Failure::Unreachable => anyhow!("{error}; the request may stand all the same, {for_long}"),
         _ => error.into(),
@@ -111,7 +115,7 @@ async fn through_the_api(args: &Args, name: NodeName) -> anyhow::Result<()> {
         ensure!(has_slot().await, "{NOT_GRANTED}. {MAY_STAND} {for_long}");
     }
     print(&format!("granted: {name} resets within {:?}", record.timing.watchdog()))?;
-    let limit = record.timing.certain_death() * 2 + Duration::from_secs(30);
+    let limit = record.timing.fence_delay() * 2 + Duration::from_secs(30);
     let outcome = interruption.unless(timeout(limit, outcome(&cluster, &record))).await;
     let outcome = outcome.with_context(|| format!("stopped waiting; {name} is fenced all the same"))?;
     match outcome.with_context(|| format!("{name} is not proven to be down after {limit:.0?}; see its Events"))? {

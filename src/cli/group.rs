@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::api::{CallError, Client, DEFAULT_SOCKET, Events};
 use crate::peers::{Code, Event, Request, Table, files};
+use crate::socket::{CallError, Client, DEFAULT_SOCKET, Events};
 
 /// The pause between tries while the agent is away.
 const RETRY: Duration = Duration::from_millis(200);

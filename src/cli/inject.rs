@@ -9,9 +9,10 @@ use std::time::Duration;
 use anyhow::Context;
 
 use super::group::{Barrier, Which, emit, log};
-use crate::api::{DEFAULT_SOCKET, csi};
 use crate::config;
-use crate::peers::inject::{self, Injection};
+use crate::csi;
+use crate::inject::{self, Injection};
+use crate::socket::DEFAULT_SOCKET;
 
 #[derive(clap::Args)]
 pub struct Args {

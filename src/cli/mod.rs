@@ -10,7 +10,6 @@ mod nodes;
 mod output;
 mod peers;
 mod status;
-mod systemd;
 mod wait;
 
 use std::process::ExitCode;

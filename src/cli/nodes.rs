@@ -11,7 +11,7 @@ use super::output::{self, Output, headed};
 use crate::cluster::Cluster;
 use crate::fencing::fleet::{Failover, Fleet, Row};
 use crate::protocol::ids::listed;
-use crate::words::first_few;
+use crate::text::first_few;
 
 /// The most nodes that are named beside one reason. The table has them all.
 const NAMED: usize = 8;
@@ -44,7 +44,7 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let members = Cluster::connect(args.kubeconfig.as_deref()).await?.census().await?;
+    let members = Cluster::connect(args.kubeconfig.as_deref()).await?.node_list().await?;
     let now = SystemTime::now();
     let mut fleet = Fleet::of(&members, now);
     if let Some(name) = args.names.iter().find(|name| fleet.nodes.iter().all(|row| row.name != **name)) {

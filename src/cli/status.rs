@@ -6,10 +6,10 @@ use std::process::ExitCode;
 use anyhow::Context as _;
 
 use super::output::{self, Output, headed, table};
-use crate::api::{self, Client};
-use crate::fencing::status::{Peer, Status};
 use crate::protocol::ids::listed;
 use crate::protocol::record::State;
+use crate::socket::{self, Client};
+use crate::status::{Peer, Status};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -23,7 +23,7 @@ Exit codes:
   3  It answers, and is not ready")]
 pub struct Args {
     /// The agent's socket
-    #[arg(long, value_name = "PATH", default_value = api::DEFAULT_SOCKET)]
+    #[arg(long, value_name = "PATH", default_value = socket::DEFAULT_SOCKET)]
     socket: PathBuf,
     /// How long the agent may take to answer
     #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = humantime::parse_duration)]
@@ -41,16 +41,17 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let whole: serde_json::Value = answer.with_context(late)??;
     let status: Status = serde_json::from_value(whole.clone()).context("cannot read the agent's status")?;
     args.output.show(&whole, |_| text(&status))?;
-    Ok(output::verdict(status.problems.is_empty()))
+    Ok(output::verdict(status.fencing.problems.is_empty()))
 }
 
 fn text(status: &Status) -> String {
-    let guardians = status.guardians.iter().map(|peer| {
+    let guardians = status.fencing.guardians.iter().map(|peer| {
         let trip = peer.round_trip_seconds.map_or("-".into(), |trip| format!("{:.2}ms", trip * 1000.0));
         [peer.name.clone(), hearing(peer), trip]
     });
-    let wards = status.wards.iter().map(|peer| [peer.name.clone(), hearing(peer)]);
+    let wards = status.fencing.wards.iter().map(|peer| [peer.name.clone(), hearing(peer)]);
     let conditions = status
+        .fencing
         .conditions
         .iter()
         .map(|it| [it.kind.clone(), it.status_word().into(), it.reason.clone(), it.message.clone()]);
@@ -64,29 +65,36 @@ fn text(status: &Status) -> String {
 }
 
 fn summary(status: &Status) -> impl Iterator<Item = [String; 2]> {
-    let ready = if status.problems.is_empty() { "yes".into() } else { format!("no: {}", status.problems.join("; ")) };
-    let fencing = match (status.state, &status.why) {
-        (Some(State::Armed), _) => format!("armed, epoch {}", status.epoch),
+    let ready = if status.fencing.problems.is_empty() {
+        "yes".into()
+    } else {
+        format!("no: {}", status.fencing.problems.join("; "))
+    };
+    let fencing = match (status.fencing.state, &status.fencing.why) {
+        (Some(State::Armed), _) => format!("armed, epoch {}", status.fencing.epoch),
         (Some(State::Fenced), _) => "fenced".into(),
         (_, Some(why)) => format!("unarmed ({}): {}", why.reason, why.message),
         (_, None) => "unarmed".into(),
     };
-    let (timing, answering) = (status.timing, status.guardians.iter().filter(|peer| peer.answering).count());
-    let lease = status.renewed_seconds_ago.map_or("not written yet".into(), |ago| format!("renewed {ago:.1}s ago"));
-    let beat = format!("every {:?}; {answering} of {} guardians answer", timing.heartbeat(), status.guardians.len());
-    let armed = status.state == Some(State::Armed);
+    let (timing, answering) =
+        (status.fencing.timing, status.fencing.guardians.iter().filter(|peer| peer.answering).count());
+    let lease =
+        status.fencing.renewed_seconds_ago.map_or("not written yet".into(), |ago| format!("renewed {ago:.1}s ago"));
+    let beat =
+        format!("every {:?}; {answering} of {} guardians answer", timing.heartbeat(), status.fencing.guardians.len());
+    let armed = status.fencing.state == Some(State::Armed);
     let timeout = if armed { format!("; timeout {:?}", timing.watchdog()) } else { String::new() };
     let rows = [
-        ("Node:", Some(format!("{} (belay {})", status.node, status.release))),
+        ("Node:", Some(format!("{} (belay {})", status.fencing.node, status.release))),
         ("Ready:", Some(ready)),
         ("Fencing:", Some(fencing)),
-        ("Permit:", status.permit_seconds_left.map(|left| format!("{left:.1}s of {:?} left", timing.permit()))),
-        ("Watchdog:", Some(format!("{}{timeout}", status.watchdog))),
+        ("Permit:", status.fencing.permit_seconds_left.map(|left| format!("{left:.1}s of {:?} left", timing.permit()))),
+        ("Watchdog:", Some(format!("{}{timeout}", status.fencing.watchdog))),
         ("Lease:", Some(lease)),
         ("Heartbeat:", Some(beat)),
-        ("Request:", status.plea.map(|ground| format!("it asks to be fenced, because {ground}"))),
-        ("Last fence:", Some(status.last_fence.as_ref().map_or("none".into(), |fence| fence.story()))),
-        ("Last reset:", status.last_reset.clone()),
+        ("Request:", status.fencing.plea.map(|ground| format!("it asks to be fenced, because {ground}"))),
+        ("Last fence:", Some(status.fencing.last_fence.as_ref().map_or("none".into(), |fence| fence.story()))),
+        ("Last reset:", status.fencing.last_reset.clone()),
     ];
     let groups = status.groups.iter().map(|group| {
         let size = group.size.map_or("?".into(), |size| size.to_string());

@@ -10,7 +10,7 @@ use kube::config::{KubeConfigOptions, Kubeconfig};
 use sha2::{Digest, Sha256};
 
 use super::{Cluster, Connection, Shared};
-use crate::aside::aside;
+use crate::blocking::blocking;
 
 const EVERY: Duration = Duration::from_secs(2);
 
@@ -19,11 +19,11 @@ pub(super) type Fingerprint = [u8; 32];
 
 pub(super) async fn load(path: &Path) -> anyhow::Result<Connection> {
     let source = path.to_owned();
-    let file = aside(move || Kubeconfig::read_from(source)).await;
+    let file = blocking(move || Kubeconfig::read_from(source)).await;
     let file = file.with_context(|| format!("cannot read {}", path.display()))?;
     let config = kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await;
     let config = config.with_context(|| format!("cannot use {}", path.display()))?;
-    Connection::new(aside(move || embed_certificate(config)).await?)
+    Connection::new(blocking(move || embed_certificate(config)).await?)
 }
 
 /// kube would read these files again at each reconnection, and so use ones that nothing has checked.
@@ -80,7 +80,7 @@ async fn switch(path: &Path, shared: &Shared) -> anyhow::Result<()> {
 
 pub(super) async fn fingerprint(path: &Path) -> Fingerprint {
     let path = path.to_owned();
-    aside(move || {
+    blocking(move || {
         let mut digest = Sha256::new();
         digest.update(std::fs::read(&path).unwrap_or_default());
         let file = Kubeconfig::read_from(&path).unwrap_or_default();

@@ -81,7 +81,7 @@ impl Cluster {
 
 fn doomed(mut pods: Vec<Pod>) -> Vec<DoomedPod> {
     pods.retain(|pod| !pod.spec.iter().flat_map(|spec| spec.tolerations.iter().flatten()).any(tolerates));
-    let slim = |pod: &Pod| {
+    let from_k8s = |pod: &Pod| {
         let mut controller = pod.owner_references().iter().filter(|owner| owner.controller == Some(true));
         let renamed = controller.any(|owner| NEW_NAMES.contains(&(&owner.api_version, &owner.kind)));
         DoomedPod {
@@ -91,7 +91,7 @@ fn doomed(mut pods: Vec<Pod>) -> Vec<DoomedPod> {
             head_start: if renamed { Duration::ZERO } else { HEAD_START + FOR_EACH_POD * pods.len() as u32 },
         }
     };
-    let mut doomed: Vec<_> = pods.iter().map(slim).collect();
+    let mut doomed: Vec<_> = pods.iter().map(from_k8s).collect();
     doomed.sort_by_key(|pod| pod.head_start);
     doomed
 }

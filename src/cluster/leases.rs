@@ -14,7 +14,7 @@ use sha2::{Digest, Sha256};
 
 use super::{ApiError, Cluster, DEADLINE, NAMESPACE, optional, version_of};
 use crate::protocol::VERSION;
-use crate::protocol::budget::{Ledger, Slot};
+use crate::protocol::budget::{BudgetSlots, Slot};
 use crate::protocol::choice::ring_position;
 use crate::protocol::guardians::MOST_GUARDIANS;
 use crate::protocol::ids::{NodeName, NodeUid, Version};
@@ -46,7 +46,7 @@ impl Cluster {
 
     /// Reads a node's Lease.
     pub async fn lease(&self, name: &NodeName) -> Result<Option<Lease>, ApiError> {
-        Ok(self.get_lease(name.as_str()).await?.as_ref().map(slim))
+        Ok(self.get_lease(name.as_str()).await?.as_ref().map(from_k8s))
     }
 
     /// Replaces `old` by compare-and-swap, or creates the Lease if there is no `old`.
@@ -62,7 +62,7 @@ impl Cluster {
                 content["metadata"]["labels"][guardian_label(&guardian.uid)] = Value::Null;
             }
         }
-        Ok(slim(&self.swap(record.node.as_str(), old.map(|old| &old.version), content, deadline).await?))
+        Ok(from_k8s(&self.swap(record.node.as_str(), old.map(|old| &old.version), content, deadline).await?))
     }
 
     /// A patch touches only Belay's fields and never creates. With the UID and revision in it, it is a compare-and-swap.
@@ -126,8 +126,8 @@ impl Cluster {
     }
 
     /// Reads the budget's slots. A list that cannot be read is an error, never an empty budget.
-    pub async fn ledger(&self) -> Result<Ledger, ApiError> {
-        let Some(lease) = self.get_lease(BUDGET_LEASE).await? else { return Ok(Ledger::default()) };
+    pub async fn ledger(&self) -> Result<BudgetSlots, ApiError> {
+        let Some(lease) = self.get_lease(BUDGET_LEASE).await? else { return Ok(BudgetSlots::default()) };
         let budget = lease.annotations().get(BUDGET).and_then(|text| serde_json::from_str::<Budget>(text).ok());
         let budget = budget.filter(|budget| budget.version == VERSION).ok_or_else(|| {
             ApiError::invalid(
@@ -135,11 +135,11 @@ impl Cluster {
                 "its slots are damaged or of a later release; delete it to free them",
             )
         })?;
-        Ok(Ledger { version: Some(version_of(&lease.metadata)), slots: budget.slots })
+        Ok(BudgetSlots { version: Some(version_of(&lease.metadata)), slots: budget.slots })
     }
 
     /// Replaces the budget's slots by compare-and-swap.
-    pub async fn write_ledger(&self, old: &Ledger, slots: Vec<Slot>) -> Result<(), ApiError> {
+    pub async fn write_ledger(&self, old: &BudgetSlots, slots: Vec<Slot>) -> Result<(), ApiError> {
         let content =
             json!({"metadata": {"annotations": {BUDGET: json!(Budget { version: VERSION, slots }).to_string()}}});
         self.swap(BUDGET_LEASE, old.version.as_ref(), content, DEADLINE).await.map(drop)
@@ -175,7 +175,7 @@ fn guardian_label(uid: &NodeUid) -> String {
     format!("guardian.belay.dev/{}", hex::encode(&Sha256::digest(uid.as_str())[..8]))
 }
 
-pub(super) fn slim(lease: &k8s::Lease) -> Lease {
+pub(super) fn from_k8s(lease: &k8s::Lease) -> Lease {
     let record = lease.annotations().get(RECORD).and_then(|text| serde_json::from_str::<Record>(text).ok());
     let sound = |record: &Record| {
         record.protocol == VERSION
@@ -187,7 +187,7 @@ pub(super) fn slim(lease: &k8s::Lease) -> Lease {
 }
 
 fn records(leases: &[k8s::Lease]) -> Vec<Arc<Record>> {
-    leases.iter().filter_map(|lease| slim(lease).record).collect()
+    leases.iter().filter_map(|lease| from_k8s(lease).record).collect()
 }
 
 /// Selectors for the stretch of the ring, from `position` on, that holds about 30 of `total` nodes.
@@ -216,7 +216,7 @@ mod tests {
             let mut record = record();
             *record.pointer_mut(pointer).unwrap() = value;
             let lease = json!({"metadata": {"name": "n1", "annotations": {RECORD: record.to_string()}}});
-            slim(&serde_json::from_value(lease).unwrap()).record.is_some()
+            from_k8s(&serde_json::from_value(lease).unwrap()).record.is_some()
         };
         let five: Vec<_> =
             (2..7).map(|nth| json!({"name": format!("n{nth}"), "uid": nth.to_string(), "addresses": []})).collect();

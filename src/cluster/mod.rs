@@ -1,7 +1,6 @@
 //! The only user of kube. Each file turns one kind of object into Belay's own types.
 
 pub mod access;
-pub mod census;
 pub mod conditions;
 mod credentials;
 mod error;
@@ -9,6 +8,7 @@ pub mod events;
 mod eviction;
 mod identity;
 mod leases;
+pub mod node_list;
 pub mod nodes;
 pub mod owners;
 pub mod pods;

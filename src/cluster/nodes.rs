@@ -62,7 +62,7 @@ impl Cluster {
 
     /// Reads a Node.
     pub async fn node(&self, name: &NodeName) -> Result<Option<Node>, ApiError> {
-        Ok(self.get_node(name.as_str()).await?.as_ref().map(slim))
+        Ok(self.get_node(name.as_str()).await?.as_ref().map(from_k8s))
     }
 
     /// Watches one Node.
@@ -155,11 +155,11 @@ fn own(node: &k8s::Node) -> OwnNode {
     OwnNode {
         conditions: conditions.filter_map(Condition::of_belay).collect(),
         fencing: node.annotations().get(FENCING).cloned(),
-        node: Arc::new(slim(node)),
+        node: Arc::new(from_k8s(node)),
     }
 }
 
-pub(super) fn slim(node: &k8s::Node) -> Node {
+pub(super) fn from_k8s(node: &k8s::Node) -> Node {
     let annotation = |key: &str| node.annotations().get(key).map(String::as_str);
     let status = node.status.as_ref();
     let ready = status.iter().flat_map(|status| status.conditions.iter().flatten()).find(|c| c.type_ == "Ready");
@@ -211,7 +211,7 @@ mod tests {
     fn the_taint_is_added_and_removed_beside_others() {
         let others = json!([{"key": "gpu", "effect": "NoSchedule"}, {"key": OUT_OF_SERVICE, "effect": "NoSchedule"}]);
         let fenced = node(tainted(&node(json!({"spec": {"taints": others}})), Some("b1".into())));
-        assert_eq!(slim(&fenced).taint, Taint::Ours("b1".into()));
+        assert_eq!(from_k8s(&fenced).taint, Taint::Ours("b1".into()));
         assert_eq!(tainted(&fenced, None)["spec"]["taints"], others);
     }
 
@@ -224,7 +224,7 @@ mod tests {
         let taints = json!([{"key": key, "value": "nodeshutdown", "effect": "NoExecute", "timeAdded": added}]);
         let fenced = node(json!({"metadata": {"annotations": annotations}, "spec": {"taints": taints}}));
         assert_eq!(serde_json::to_string(&mark(&fenced)).unwrap(), golden);
-        let read = slim(&fenced);
+        let read = from_k8s(&fenced);
         assert_eq!(read.taint, Taint::Ours("b1".into()));
         assert_eq!((read.agent_boot, read.fence_request), (Some("b2".into()), Some("b3/7".into())));
         assert_eq!(tainted(&fenced, Some("b2".into()))["metadata"]["annotations"]["belay.dev/fencing"], "fenced");
@@ -235,9 +235,9 @@ mod tests {
         let mut fenced = tainted(&k8s::Node::default(), Some("b1".into()));
         let theirs = json!([{"key": OUT_OF_SERVICE, "value": NODE_SHUTDOWN, "effect": NO_EXECUTE}]);
         fenced["spec"]["taints"] = theirs.clone();
-        assert_eq!(slim(&node(fenced.clone())).taint, Taint::Foreign);
+        assert_eq!(from_k8s(&node(fenced.clone())).taint, Taint::Foreign);
         assert_eq!(tainted(&node(fenced.clone()), None)["spec"]["taints"], theirs);
         fenced["spec"]["taints"] = json!([]);
-        assert_eq!(slim(&node(fenced)).taint, Taint::Lifted("b1".into()));
+        assert_eq!(from_k8s(&node(fenced)).taint, Taint::Lifted("b1".into()));
     }
 }

@@ -57,13 +57,13 @@ impl Controller {
 }
 
 impl Cluster {
-    /// Watches one object, and keeps what `slim` makes of it.
+    /// Watches one object, and keeps what `from_k8s` makes of it.
     pub fn watch_owner<T: PartialEq + Send + Sync + 'static>(
         &self,
         kind: OwnerKind,
         namespace: &str,
         name: &str,
-        slim: impl Fn(Owner) -> T + Send + Sync + 'static,
+        from_k8s: impl Fn(Owner) -> T + Send + Sync + 'static,
     ) -> Watched<T> {
         let gvk = GroupVersionKind::gvk(kind.group, kind.version, kind.kind);
         let (resource, namespace) = (ApiResource::from_gvk_with_plural(&gvk, kind.plural), namespace.to_owned());
@@ -71,7 +71,7 @@ impl Cluster {
         let api = move |client| Api::namespaced_with(client, &namespace, &resource);
         self.watch(api, selector, move |object: DynamicObject| {
             let controller = Controller::of(&object.metadata);
-            Some(slim(Owner { uid: object.metadata.uid.unwrap_or_default(), controller, body: object.data }))
+            Some(from_k8s(Owner { uid: object.metadata.uid.unwrap_or_default(), controller, body: object.data }))
         })
     }
 }

@@ -85,26 +85,30 @@ impl Stage {
 }
 
 impl Cluster {
-    /// Watches the pods of one node, and keeps what `slim` makes of each.
+    /// Watches the pods of one node, and keeps what `from_k8s` makes of each.
     pub fn watch_node_pods<T: PartialEq + Send + Sync + 'static>(
         &self,
         node: &str,
-        slim: impl Fn(Pod) -> T + Send + Sync + 'static,
+        from_k8s: impl Fn(Pod) -> T + Send + Sync + 'static,
     ) -> Watched<T> {
         let selector = watcher::Config::default().fields(&format!("spec.nodeName={node}")).page_size(PAGE);
-        self.watch(Api::all, selector, move |pod: core::Pod| Some(slim(pod.into())))
+        self.watch(Api::all, selector, move |pod: core::Pod| Some(from_k8s(pod.into())))
     }
 
-    /// Watches the pods that a label selector picks in one namespace, and keeps what `slim` makes of each.
+    /// Watches the pods that a label selector picks in one namespace, and keeps what `from_k8s` makes of each.
     pub fn watch_selected_pods<T: PartialEq + Send + Sync + 'static>(
         &self,
         namespace: &str,
         labels: &str,
-        slim: impl Fn(Pod) -> Option<T> + Send + Sync + 'static,
+        from_k8s: impl Fn(Pod) -> Option<T> + Send + Sync + 'static,
     ) -> Watched<T> {
         let namespace = namespace.to_owned();
         let selector = watcher::Config::default().labels(labels).page_size(PAGE);
-        self.watch(move |client| Api::namespaced(client, &namespace), selector, move |pod: core::Pod| slim(pod.into()))
+        self.watch(
+            move |client| Api::namespaced(client, &namespace),
+            selector,
+            move |pod: core::Pod| from_k8s(pod.into()),
+        )
     }
 
     /// Sets one annotation on `pod`, and never on a later pod of the same name.

@@ -1,4 +1,4 @@
-//! A watch that keeps slim copies, and starts again when contact with the API server returns.
+//! A watch that keeps converted copies, and starts again when contact with the API server returns.
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
@@ -37,7 +37,7 @@ pub struct Snapshot<T> {
 }
 
 impl<T> Watched<T> {
-    /// A receiver that wakes when a slim copy changes.
+    /// A receiver that wakes when a converted copy changes.
     pub fn subscribe(&self) -> watch::Receiver<Snapshot<T>> {
         self.state.clone()
     }
@@ -50,12 +50,12 @@ impl<T> Drop for Watched<T> {
 }
 
 impl Cluster {
-    /// Watches the objects that `selector` picks, and keeps what `slim` makes of each.
+    /// Watches the objects that `selector` picks, and keeps what `from_k8s` makes of each.
     pub(super) fn watch<K, T>(
         &self,
         api: impl Fn(kube::Client) -> Api<K> + Send + 'static,
         selector: watcher::Config,
-        slim: impl Fn(K) -> Option<T> + Send + Sync + 'static,
+        from_k8s: impl Fn(K) -> Option<T> + Send + Sync + 'static,
     ) -> Watched<T>
     where
         K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
@@ -70,7 +70,7 @@ impl Cluster {
                 generation.mark_unchanged();
                 let stream = api(cluster.client());
                 let error = tokio::select! {
-                    error = follow(stream, selector.clone(), &slim, &sender, &mut retry) => error,
+                    error = follow(stream, selector.clone(), &from_k8s, &sender, &mut retry) => error,
                     () = restart(&mut generation) => continue,
                 };
                 tracing::debug!("a watch failed: {error}");
@@ -93,7 +93,7 @@ async fn restart(generation: &mut watch::Receiver<u64>) {
 async fn follow<K, T>(
     api: Api<K>,
     selector: watcher::Config,
-    slim: &impl Fn(K) -> Option<T>,
+    from_k8s: &impl Fn(K) -> Option<T>,
     sender: &watch::Sender<Snapshot<T>>,
     retry: &mut Duration,
 ) -> String
@@ -122,12 +122,12 @@ where
             Event::Init => listing = Some(BTreeMap::new()),
             Event::InitApply(object) => {
                 let uid = object.uid().unwrap_or_default();
-                listing.get_or_insert_default().extend(slim(object).map(|item| (uid, Arc::new(item))));
+                listing.get_or_insert_default().extend(from_k8s(object).map(|item| (uid, Arc::new(item))));
             }
             Event::InitDone => {
                 sender.send_replace(Snapshot { listed: true, error: None, items: listing.take().unwrap_or_default() });
             }
-            Event::Apply(object) => store(sender, object.uid(), slim(object)),
+            Event::Apply(object) => store(sender, object.uid(), from_k8s(object)),
             Event::Delete(object) => store(sender, object.uid(), None),
         }
     }

@@ -9,14 +9,14 @@ use serde::{Deserialize, Serialize};
 use super::values;
 use crate::protocol::agent::Settings;
 pub use crate::protocol::budget::Budget;
+use crate::protocol::command::ArmParams;
 pub use crate::protocol::node::Mode;
-use crate::protocol::order::Terms;
 use crate::protocol::time::Timing;
 
 /// Whether and how nodes fence themselves.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
-pub struct Fencing {
+pub struct FencingConfig {
     /// Which nodes arm.
     pub mode: Mode,
     /// How long a node may be cut off.
@@ -41,7 +41,7 @@ pub struct Fencing {
     pub networks: Vec<IpNet>,
 }
 
-impl Default for Fencing {
+impl Default for FencingConfig {
     fn default() -> Self {
         Self {
             mode: Mode::default(),
@@ -58,7 +58,7 @@ impl Default for Fencing {
     }
 }
 
-impl Fencing {
+impl FencingConfig {
     /// As the protocol takes it.
     pub fn settings(&self) -> Settings {
         let timing = match self.profile {
@@ -68,7 +68,7 @@ impl Fencing {
         };
         Settings {
             mode: self.mode,
-            terms: Terms { timing, device: self.watchdog.to_string_lossy().into() },
+            terms: ArmParams { timing, device: self.watchdog.to_string_lossy().into() },
             budget: self.budget,
             on_dead_kubelet: self.on_dead_kubelet,
             on_dead_runtime: self.on_dead_runtime,

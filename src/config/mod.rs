@@ -23,7 +23,7 @@ use serde::Deserialize;
 
 pub(crate) use encoding::utf16;
 pub use error::{Invalid, Problem};
-pub use fencing::{Budget, Fencing, Mode, Profile};
+pub use fencing::{Budget, FencingConfig, Mode, Profile};
 pub use parent::Parent;
 pub use plane::{Plane, PlaneMode, Route};
 pub use readiness::Readiness;
@@ -45,7 +45,7 @@ pub struct Config {
     /// The secondary networks.
     pub planes: Vec<Plane>,
     /// Whether and how nodes fence themselves.
-    pub fencing: Fencing,
+    pub fencing: FencingConfig,
     /// How readiness is kept true.
     pub readiness: Readiness,
 }

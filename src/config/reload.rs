@@ -14,13 +14,13 @@ const POLL: Duration = Duration::from_secs(2);
 const SETTLE: Duration = Duration::from_secs(1);
 
 /// Why the file is not the config in force. `None` while it is.
-pub type Refusal = Option<String>;
+pub type ConfigError = Option<String>;
 
 /// The file's bytes, or why they cannot be read.
 type Contents = Result<Vec<u8>, String>;
 
 /// Sends each valid change of the file to `config`. While the file is broken, `config` stays and `refusal` says why.
-pub async fn follow(path: PathBuf, config: watch::Sender<Arc<Config>>, refusal: watch::Sender<Refusal>) {
+pub async fn follow(path: PathBuf, config: watch::Sender<Arc<Config>>, refusal: watch::Sender<ConfigError>) {
     let mut reloader = Reloader { path, config, refusal, judged: None, unsettled: None };
     loop {
         tokio::time::sleep(if reloader.unsettled.is_some() { SETTLE } else { POLL }).await;
@@ -36,7 +36,7 @@ pub async fn follow(path: PathBuf, config: watch::Sender<Arc<Config>>, refusal: 
 struct Reloader {
     path: PathBuf,
     config: watch::Sender<Arc<Config>>,
-    refusal: watch::Sender<Refusal>,
+    refusal: watch::Sender<ConfigError>,
     /// What was last applied or refused.
     judged: Option<Contents>,
     /// What the last look found, if that was new.

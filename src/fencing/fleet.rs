@@ -7,11 +7,11 @@ use std::time::{Duration, SystemTime};
 
 use serde::Serialize;
 
-use crate::cluster::census::Member;
-use crate::protocol::hindrance::Hindrance;
+use crate::cluster::node_list::ListedNode;
 use crate::protocol::ids::listed;
 use crate::protocol::node::Taint;
-use crate::protocol::record::{Fence, Record, Stance, Why};
+use crate::protocol::record::{Fence, NodeMode, Record, Why};
+use crate::protocol::unarmed::UnarmedReason;
 
 /// An agent that has missed three renewals is silent.
 const SILENT_AFTER: Duration = Duration::from_secs(35);
@@ -36,7 +36,7 @@ pub struct Row {
     /// Its agent.
     pub agent: Presence,
     /// What its Lease says, if it has one that can be read.
-    pub fencing: Option<Fencing>,
+    pub fencing: Option<FencingState>,
     /// Its guardians.
     pub guardians: Vec<Guard>,
     /// How many of them make a proof.
@@ -70,7 +70,7 @@ pub enum Presence {
 /// The state of a node's Lease, in the words of the annotation `belay.dev/fencing`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Fencing {
+pub enum FencingState {
     /// It runs on a permit.
     Armed,
     /// It only reports the fences that would have been made.
@@ -106,9 +106,9 @@ pub enum Failover {
 
 impl Fleet {
     /// Judges every member.
-    pub fn of(members: &[Member], now: SystemTime) -> Self {
+    pub fn of(members: &[ListedNode], now: SystemTime) -> Self {
         let up: BTreeMap<_, _> = members.iter().map(|it| (&it.node.uid, can_guard(it, now))).collect();
-        let row = |member: &Member| {
+        let row = |member: &ListedNode| {
             let record = member.record();
             let guardians = record.iter().flat_map(|record| record.guardians.iter());
             let guardians: Vec<_> =
@@ -119,10 +119,10 @@ impl Fleet {
                 ready: member.node.ready,
                 agent: presence(member, now),
                 fencing: record.map(|record| match record.stance() {
-                    Some(Stance::Armed) => Fencing::Armed,
-                    Some(Stance::Rehearsing) => Fencing::Observing,
-                    Some(Stance::Unarmed) => Fencing::Unarmed,
-                    None => Fencing::Fenced,
+                    Some(NodeMode::Armed) => FencingState::Armed,
+                    Some(NodeMode::Rehearsing) => FencingState::Observing,
+                    Some(NodeMode::Unarmed) => FencingState::Unarmed,
+                    None => FencingState::Fenced,
                 }),
                 guardians,
                 guardians_needed: record.map_or(1, |record| record.guardians.attestations_needed()),
@@ -136,7 +136,7 @@ impl Fleet {
     }
 }
 
-impl Member {
+impl ListedNode {
     /// Its Lease's content, unless that is unreadable or left from an earlier Node of this name.
     pub fn record(&self) -> Option<&Record> {
         self.lease.as_ref()?.record.as_deref().filter(|record| record.uid == self.node.uid)
@@ -147,12 +147,12 @@ impl Member {
     }
 }
 
-fn presence(member: &Member, now: SystemTime) -> Presence {
+fn presence(member: &ListedNode, now: SystemTime) -> Presence {
     let fresh = member.renewed.is_some_and(|at| now.duration_since(at).unwrap_or_default() < SILENT_AFTER);
     match member.record() {
         None if member.is_unreadable() => Presence::Unknown,
         None => Presence::None,
-        Some(record) if record.why.as_ref().is_some_and(|why| why.reason == Hindrance::Stopping.reason()) => {
+        Some(record) if record.why.as_ref().is_some_and(|why| why.reason == UnarmedReason::Stopping.reason()) => {
             Presence::Stopped
         }
         Some(record) if fresh && record.stance().is_some() => Presence::Up,
@@ -161,12 +161,12 @@ fn presence(member: &Member, now: SystemTime) -> Presence {
 }
 
 /// Whether, for all that the API shows, the member's agent and keeper both run.
-pub fn can_guard(member: &Member, now: SystemTime) -> bool {
+pub fn can_guard(member: &ListedNode, now: SystemTime) -> bool {
     presence(member, now) == Presence::Up && member.conditions.iter().all(|condition| condition.reason != "NoKeeper")
 }
 
 /// What keeps the member from [`Failover::Ready`], in the order of the protocol's own checks.
-fn failover(member: &Member, guardians: &[Guard]) -> Option<(Failover, Why)> {
+fn failover(member: &ListedNode, guardians: &[Guard]) -> Option<(Failover, Why)> {
     let because =
         |state, reason: &str, message: &str| Some((state, Why { reason: reason.into(), message: message.into() }));
     let blocked = |reason, message: &str| because(Failover::Blocked, reason, message);
@@ -180,7 +180,7 @@ fn failover(member: &Member, guardians: &[Guard]) -> Option<(Failover, Why)> {
     let down: Vec<_> = guardians.iter().filter(|guard| !guard.up).map(|guard| &guard.name).collect();
     let (up, needed) = (guardians.len() - down.len(), record.guardians.attestations_needed());
     match (record.stance(), &member.node.taint) {
-        (_, Taint::Foreign) => Some((Failover::Blocked, Hindrance::ForeignTaint.why())),
+        (_, Taint::Foreign) => Some((Failover::Blocked, UnarmedReason::ForeignTaint.why())),
         (None, Taint::Ours(_)) if finished => {
             because(Failover::Done, "Fenced", "fenced; the taint stays until a new boot")
         }
@@ -188,17 +188,17 @@ fn failover(member: &Member, guardians: &[Guard]) -> Option<(Failover, Why)> {
             blocked("Fenced", "fenced, and the taint is gone; the node arms again after a new boot")
         }
         (None, _) => because(Failover::Underway, "Fenced", "proven down; the guardians taint it and delete its pods"),
-        (Some(Stance::Armed), _) if !member.node.is_still(record) => {
+        (Some(NodeMode::Armed), _) if !member.node.is_still(record) => {
             blocked("Rebooted", "the node has booted again, and its agent has not armed it since")
         }
-        (Some(Stance::Armed), _) if up < needed => {
+        (Some(NodeMode::Armed), _) if up < needed => {
             let count = format!("a proof takes {needed} of its guardians, and only {up} can attest");
             blocked("TooFewGuardians", &format!("{count}; bring back {}", listed(down)))
         }
-        (Some(Stance::Armed), _) => None,
+        (Some(NodeMode::Armed), _) => None,
         (Some(_), taint) => {
             let state = if matches!(taint, Taint::Ours(_)) { Failover::Done } else { Failover::Blocked };
-            Some((state, record.why.clone().unwrap_or_else(|| Hindrance::Starting.why())))
+            Some((state, record.why.clone().unwrap_or_else(|| UnarmedReason::Starting.why())))
         }
     }
 }

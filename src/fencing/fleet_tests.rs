@@ -12,7 +12,7 @@ use crate::protocol::time::Timing;
 const NOW: SystemTime = SystemTime::UNIX_EPOCH;
 
 /// A healthy armed node, but for what `changes` puts in its record.
-pub fn member(name: &str, guardians: &[&str], changes: Value) -> Member {
+pub fn member(name: &str, guardians: &[&str], changes: Value) -> ListedNode {
     let guardians: Vec<_> = guardians.iter().map(|name| json!({"name": name, "uid": name, "addresses": []})).collect();
     let mut record = json!({
         "protocol": 1, "counter": 1, "node": name, "nodeUID": name, "bootID": "b1", "state": "Armed", "epoch": 1,
@@ -37,11 +37,11 @@ pub fn member(name: &str, guardians: &[&str], changes: Value) -> Member {
         taint: Taint::Absent,
     };
     let lease = Lease { version, record: Some(Arc::new(serde_json::from_value(record).unwrap())) };
-    Member { node, conditions: vec![], pod_cidrs: vec![], lease: Some(lease), renewed: Some(NOW) }
+    ListedNode { node, conditions: vec![], pod_cidrs: vec![], lease: Some(lease), renewed: Some(NOW) }
 }
 
 /// The verdict on a ward of `b`, `c` and `d`, after `spoil` has had the four of them.
-fn verdict(changes: Value, spoil: impl Fn(&mut Vec<Member>)) -> String {
+fn verdict(changes: Value, spoil: impl Fn(&mut Vec<ListedNode>)) -> String {
     let mut members = vec![member("a", &["b", "c", "d"], changes)];
     members.extend(["b", "c", "d"].map(|name| member(name, &["a"], Value::Null)));
     spoil(&mut members);
@@ -57,13 +57,15 @@ fn fenced(outcome: Option<&str>) -> Value {
 
 #[test]
 fn a_node_is_blocked_once_too_few_guardians_are_left_for_a_proof() {
-    let losses: [fn(&mut Member); 6] = [
+    let losses: [fn(&mut ListedNode); 6] = [
         |it| it.renewed = Some(NOW - SILENT_AFTER),
         |it| it.lease = None,
         |it| it.node.uid = "replaced".into(),
         |it| it.conditions = vec![Condition::new("Heartbeat", false, "NoKeeper", "")],
         |it| *it = member(it.node.name.as_str(), &[], fenced(None)),
-        |it| *it = member(it.node.name.as_str(), &[], json!({"state": "Unarmed", "why": Hindrance::Stopping.why()})),
+        |it| {
+            *it = member(it.node.name.as_str(), &[], json!({"state": "Unarmed", "why": UnarmedReason::Stopping.why()}))
+        },
     ];
     for lose in losses {
         assert_eq!(verdict(Value::Null, |all| lose(&mut all[1])), "Up Ready ");
@@ -80,7 +82,7 @@ fn a_silent_armed_node_can_still_be_failed_over_and_a_clock_ahead_is_not_silence
 
 #[test]
 fn each_other_obstacle_is_named() {
-    let unarmed = json!({"state": "Unarmed", "why": Hindrance::NotAnnotated.why()});
+    let unarmed = json!({"state": "Unarmed", "why": UnarmedReason::NotAnnotated.why()});
     assert_eq!(verdict(unarmed, |_| {}), "Up Blocked NotAnnotated");
     assert_eq!(verdict(Value::Null, |all| all[0].lease = None), "None Blocked NoAgent");
     assert_eq!(verdict(json!({"nodeUID": "earlier"}), |_| {}), "None Blocked NoAgent");
@@ -94,11 +96,11 @@ fn each_other_obstacle_is_named() {
 
 #[test]
 fn a_fence_is_underway_until_its_outcome_and_done_until_the_node_rejoins() {
-    let taint = |all: &mut Vec<Member>| all[0].node.taint = Taint::Ours("b1".into());
+    let taint = |all: &mut Vec<ListedNode>| all[0].node.taint = Taint::Ours("b1".into());
     assert_eq!(verdict(fenced(None), taint), "Silent Underway Fenced");
     assert_eq!(verdict(fenced(Some("FailedOver")), taint), "Silent Done Fenced");
     assert_eq!(verdict(fenced(Some("FailedOver")), |_| {}), "Silent Blocked Fenced");
-    let rejoining = json!({"state": "Unarmed", "why": Hindrance::Rejoining("it is Ready".into()).why()});
+    let rejoining = json!({"state": "Unarmed", "why": UnarmedReason::Rejoining("it is Ready".into()).why()});
     assert_eq!(verdict(rejoining, taint), "Up Done Rejoining");
 }
 

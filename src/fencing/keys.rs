@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use super::live::Live;
+use super::world::KubeWorld;
 use crate::keeper::control::{Reply, Request, Setup};
 use crate::protocol::agent::Agent;
 use crate::protocol::time::{Backoff, Time};
@@ -16,9 +16,9 @@ use crate::sys::clock;
 const LOOK_EVERY: Duration = Duration::from_secs(15);
 const RETRY: Duration = Duration::from_secs(2);
 
-pub(super) async fn supply(agent: &Agent<Live>) {
+pub(super) async fn supply(agent: &Agent<KubeWorld>) {
     let live = agent.world();
-    let watch = live.context.cluster.watch_key();
+    let watch = live.cluster.watch_key();
     let secret = watch.subscribe();
     let (mut keys, mut look_at, mut retry_at) = (Vec::<Key>::new(), Time(0), Time(0));
     let mut pause = Backoff::default();
@@ -28,7 +28,7 @@ pub(super) async fn supply(agent: &Agent<Live>) {
         if agent.view().stopping {
             continue;
         }
-        let Some(cluster) = live.context.cluster.known_identity() else { continue };
+        let Some(cluster) = live.cluster.known_identity() else { continue };
         let facts =
             |r: &Reply| (r.fingerprints.clone(), r.listening.clone().ok(), r.cluster.as_deref() != Some(cluster));
         let Ok((held, port, moved)) = live.keeper.borrow().as_ref().map(facts).map_err(drop) else { continue };
@@ -43,7 +43,7 @@ pub(super) async fn supply(agent: &Agent<Live>) {
                 (look_at, retry_at, pause) = (clock::now() + LOOK_EVERY, Time(0), Backoff::default());
             }
             Some(Ok(key)) if keys.len() > 1 && clock::now() >= look_at => {
-                match live.context.cluster.armed_without_key(&key.fingerprint()).await {
+                match live.cluster.armed_without_key(&key.fingerprint()).await {
                     Ok(None) => {
                         tracing::info!("every armed node has the new key, so the old one is dropped");
                         keys.truncate(1);
@@ -60,8 +60,7 @@ pub(super) async fn supply(agent: &Agent<Live>) {
             }
             _ => {}
         }
-        let setup =
-            Setup { port: live.context.config().fencing.port.get(), keys: keys.clone(), cluster: Some(cluster.into()) };
+        let setup = Setup { port: live.config().fencing.port.get(), keys: keys.clone(), cluster: Some(cluster.into()) };
         let new_keys = !keys.iter().map(Key::fingerprint).eq(held);
         if !keys.is_empty() && (new_keys || moved || (port != Some(setup.port) && clock::now() >= retry_at)) {
             live.ask(&Request::Setup(setup)).await;
@@ -79,10 +78,10 @@ fn promote(keys: &mut Vec<Key>, key: &Key) {
     }
 }
 
-async fn create(live: &Live) -> anyhow::Result<()> {
+async fn create(live: &KubeWorld) -> anyhow::Result<()> {
     let mut bytes = [0; 32];
     getrandom::fill(&mut bytes).map_err(|error| anyhow::anyhow!("no random numbers for a key: {error}"))?;
-    Ok(live.context.cluster.create_key(&bytes).await?)
+    Ok(live.cluster.create_key(&bytes).await?)
 }
 
 #[cfg(test)]

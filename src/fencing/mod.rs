@@ -1,21 +1,25 @@
 //! The agent's half of fencing: the protocol's procedures, joined to the real cluster, host and keeper.
 
+mod events;
 pub mod fleet;
 mod keys;
-mod live;
-mod notices;
 mod publish;
 mod softdog;
 pub mod status;
+mod world;
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot, watch};
 
-use self::live::Live;
-use self::status::Status;
-use crate::context::Context;
-use crate::keeper::Place;
+use self::status::FencingStatus;
+use self::world::KubeWorld;
+use crate::cluster::nodes::OwnNode;
+use crate::cluster::{Cluster, Snapshot};
+use crate::config::Config;
+use crate::keeper::HostPaths;
+use crate::node::kubelet::KubeletHealth;
 use crate::protocol::agent::Agent;
 use crate::protocol::ids::Ward;
 
@@ -24,17 +28,17 @@ const FAREWELL: Duration = Duration::from_secs(2);
 
 /// The fencing of one node.
 pub struct Fencing {
-    agent: Agent<Live>,
-    asks: mpsc::Receiver<oneshot::Sender<Status>>,
+    agent: Agent<KubeWorld>,
+    asks: mpsc::Receiver<oneshot::Sender<FencingStatus>>,
 }
 
 /// Gets the node's status from other tasks. Cheap to clone.
 #[derive(Clone)]
-pub struct Observer(mpsc::Sender<oneshot::Sender<Status>>);
+pub struct StatusReader(mpsc::Sender<oneshot::Sender<FencingStatus>>);
 
-impl Observer {
+impl StatusReader {
     /// The status now, or `None` once fencing has ended.
-    pub async fn status(&self) -> Option<Status> {
+    pub async fn status(&self) -> Option<FencingStatus> {
         let (sender, status) = oneshot::channel();
         self.0.send(sender).await.ok()?;
         status.await.ok()
@@ -43,10 +47,20 @@ impl Observer {
 
 impl Fencing {
     /// Prepares it. The caller holds the agent's lock in the keeper's folder.
-    pub fn new(context: Context, place: &Place) -> anyhow::Result<(Self, Observer)> {
-        let me = Ward { name: (*context.node).into(), boot: place.host().boot_id()? };
+    pub fn new(
+        name: Arc<str>,
+        cluster: Cluster,
+        config: watch::Receiver<Arc<Config>>,
+        own_node: watch::Receiver<Snapshot<OwnNode>>,
+        kubelet: KubeletHealth,
+        paths: &HostPaths,
+    ) -> anyhow::Result<(Self, StatusReader)> {
+        let me = Ward { name: (*name).into(), boot: paths.host().boot_id()? };
         let (observer, asks) = mpsc::channel(8);
-        Ok((Self { agent: Agent::new(Live::new(context, place), me), asks }, Observer(observer)))
+        Ok((
+            Self { agent: Agent::new(KubeWorld::new(name, cluster, config, own_node, kubelet, paths), me), asks },
+            StatusReader(observer),
+        ))
     }
 
     /// Runs until `stop` has come and the node is disarmed. It fails if the keeper is not this agent's to disarm.
@@ -64,11 +78,11 @@ impl Fencing {
         };
         let answer = async {
             while let Some(ask) = self.asks.recv().await {
-                let _ = ask.send(Status::of(agent));
+                let _ = ask.send(FencingStatus::of(agent));
             }
         };
         let support = async {
-            let notices = live.notices.deliver(&live.context);
+            let notices = live.notices.deliver(&live.cluster, &live.name);
             tokio::join!(answer, notices, keys::supply(agent), publish::keep(agent), softdog::load_when_missing(agent));
         };
         tokio::select! {
@@ -77,9 +91,12 @@ impl Fencing {
             refusal = stop => return Err(refusal),
             () = support => {}
         }
-        // Observers hear that fencing has ended, and do not wait for the last writes.
+        // StatusReaders hear that fencing has ended, and do not wait for the last writes.
         drop(self.asks);
-        let _ = tokio::join!(tokio::time::timeout(FAREWELL, live.notices.flush(&live.context)), publish::last(agent));
+        let _ = tokio::join!(
+            tokio::time::timeout(FAREWELL, live.notices.flush(&live.cluster, &live.name)),
+            publish::last(agent)
+        );
         live.foreign_keeper.take().map_or(Ok(()), Err)
     }
 }

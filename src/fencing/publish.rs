@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::live::Live;
+use super::world::KubeWorld;
 use crate::cluster::conditions::Condition;
 use crate::cluster::nodes::{FENCING, OwnNode};
 use crate::cluster::{ApiError, Failure};
@@ -16,10 +16,10 @@ const SILENCE: Duration = Duration::from_secs(3);
 /// How long a stopping agent tries to make its last write. It must end within the systemd unit's `TimeoutStopSec`.
 const LAST_WRITE: Duration = Duration::from_secs(10);
 
-pub(super) async fn keep(agent: &Agent<Live>) {
+pub(super) async fn keep(agent: &Agent<KubeWorld>) {
     loop {
         agent.next_pulse().await;
-        let own = agent.world().context.own_node.borrow().items.values().next().cloned();
+        let own = agent.world().own_node.borrow().items.values().next().cloned();
         match write(agent, own.as_deref()).await {
             Ok(false) => {}
             // The watch needs a moment to show the write.
@@ -34,9 +34,9 @@ pub(super) async fn keep(agent: &Agent<Live>) {
 
 /// The write of an agent that has disarmed and is about to end. Nobody corrects it later, and an `armed` that is left
 /// behind holds up an uninstall, so it reads the Node afresh and tries more than once.
-pub(super) async fn last(agent: &Agent<Live>) {
-    let context = &agent.world().context;
-    let attempt = async || write(agent, context.cluster.own_node(&context.node).await?.as_ref()).await;
+pub(super) async fn last(agent: &Agent<KubeWorld>) {
+    let live = agent.world();
+    let attempt = async || write(agent, live.cluster.own_node(&live.name).await?.as_ref()).await;
     let attempts = async {
         while written_record(agent).is_some() {
             let Err(error) = attempt().await else { break };
@@ -54,13 +54,13 @@ pub(super) async fn last(agent: &Agent<Live>) {
 }
 
 /// The node's record, unless the Lease may say something else.
-fn written_record(agent: &Agent<Live>) -> Option<Arc<Record>> {
+fn written_record(agent: &Agent<KubeWorld>) -> Option<Arc<Record>> {
     agent.view().record.clone().filter(|_| agent.view().writes.failing_since.is_none())
 }
 
 /// Writes what `own` does not show yet. True if there was anything.
-async fn write(agent: &Agent<Live>, own: Option<&OwnNode>) -> Result<bool, ApiError> {
-    let context = &agent.world().context;
+async fn write(agent: &Agent<KubeWorld>, own: Option<&OwnNode>) -> Result<bool, ApiError> {
+    let live = agent.world();
     let Some((own, record)) = own.zip(written_record(agent)).filter(|(own, record)| own.node.uid == record.uid) else {
         return Ok(false);
     };
@@ -73,9 +73,9 @@ async fn write(agent: &Agent<Live>, own: Option<&OwnNode>) -> Result<bool, ApiEr
     };
     let stale = own.fencing.as_deref() != Some(word);
     if stale {
-        context.cluster.annotate_node(&own.node, FENCING, Some(word)).await?;
+        live.cluster.annotate_node(&own.node, FENCING, Some(word)).await?;
     }
-    Ok(context.cluster.set_conditions(own, &conditions, &[]).await? || stale)
+    Ok(live.cluster.set_conditions(own, &conditions, &[]).await? || stale)
 }
 
 fn heartbeat(view: &View, record: &Record) -> Condition {

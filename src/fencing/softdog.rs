@@ -2,18 +2,18 @@
 
 use std::time::Duration;
 
-use super::live::Live;
+use super::world::KubeWorld;
 use crate::protocol::agent::Agent;
-use crate::protocol::order::FaultKind;
-use crate::protocol::record::Stance;
+use crate::protocol::command::WatchdogFaultKind;
+use crate::protocol::record::NodeMode;
 
-pub(super) async fn load_when_missing(agent: &Agent<Live>) {
+pub(super) async fn load_when_missing(agent: &Agent<KubeWorld>) {
     let live = agent.world();
     loop {
         agent.next_pulse().await;
         let fault = agent.view().report.as_ref().and_then(|report| report.fault.as_ref().map(|fault| fault.kind));
-        let needed = fault == Some(FaultKind::Missing) && agent.view().wish == Some(Ok(Stance::Armed));
-        if needed && live.context.config().fencing.load_softdog {
+        let needed = fault == Some(WatchdogFaultKind::Missing) && agent.view().wish == Some(Ok(NodeMode::Armed));
+        if needed && live.config().fencing.load_softdog {
             let host = live.host.clone();
             match tokio::task::spawn_blocking(move || host.load_module("softdog"))
                 .await

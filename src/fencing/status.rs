@@ -1,30 +1,25 @@
-//! One node's state, as `/v1/status`, `/readyz`, the metrics and `belay status` give it.
+//! Fencing's part of the agent's status.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::live::Live;
+use super::world::KubeWorld;
 use crate::cluster::conditions::Condition;
 use crate::keeper::control::{Packets, Reply};
-use crate::peers::GroupStatus;
 use crate::protocol::agent::{Agent, RENEWAL, View, World};
-use crate::protocol::hindrance::Hindrance;
-use crate::protocol::message::Ground;
+use crate::protocol::command::{Report, WatchdogState};
+use crate::protocol::message::FenceReason;
 use crate::protocol::node::Mode;
-use crate::protocol::order::{Duty, Report};
 use crate::protocol::record::{Fence, State, Why};
 use crate::protocol::time::{Time, Timing};
+use crate::protocol::unarmed::UnarmedReason;
 
 /// One node's state.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Status {
-    /// The version of this format.
-    pub version: u32,
-    /// The agent's release.
-    pub release: String,
+pub struct FencingStatus {
     /// The node.
     pub node: String,
     /// Why the agent is not ready. It is ready if there is nothing here.
@@ -48,7 +43,7 @@ pub struct Status {
     /// What the keeper does with the watchdog, in words.
     pub watchdog: String,
     /// The node asks to be fenced, on this ground.
-    pub plea: Option<Ground>,
+    pub plea: Option<FenceReason>,
     /// Its guardians.
     pub guardians: Vec<Peer>,
     /// The nodes that it guards.
@@ -65,8 +60,6 @@ pub struct Status {
     pub events: BTreeMap<String, u64>,
     /// Belay's conditions on the Node.
     pub conditions: Vec<Condition>,
-    /// The groups that have a pod here.
-    pub groups: Vec<GroupStatus>,
 }
 
 /// A guardian or a ward.
@@ -84,19 +77,18 @@ pub struct Peer {
     pub round_trip_seconds: Option<f64>,
 }
 
-impl Status {
-    pub(super) fn of(agent: &Agent<Live>) -> Self {
+impl FencingStatus {
+    pub(super) fn of(agent: &Agent<KubeWorld>) -> Self {
         let (view, live) = (agent.view(), agent.world());
         let (now, settings, keeper) = (live.now(), live.settings(), live.keeper.borrow());
         let (record, report) = (view.record.as_deref(), keeper.as_ref().ok().map(|reply| &reply.report));
-        let own = live.context.own_node.borrow().items.values().next().cloned();
-        let permit =
-            report.filter(|report| report.duty == Duty::Armed || report.rehearsing).and_then(|report| report.permit);
-        let hindrance = view.wish.clone().and_then(Result::err).unwrap_or(Hindrance::Starting);
+        let own = live.own_node.borrow().items.values().next().cloned();
+        let permit = report
+            .filter(|report| report.duty == WatchdogState::Armed || report.rehearsing)
+            .and_then(|report| report.permit);
+        let hindrance = view.wish.clone().and_then(Result::err).unwrap_or(UnarmedReason::Starting);
         Self {
-            version: 1,
-            release: env!("CARGO_PKG_VERSION").into(),
-            node: live.context.node.to_string(),
+            node: live.name.to_string(),
             problems: problems(&view, &keeper, now),
             mode: settings.mode,
             state: record.map(|record| record.state),
@@ -116,7 +108,6 @@ impl Status {
             last_reset: record.and_then(|record| record.last_reset.as_deref().map(Into::into)),
             events: live.notices.recorded.borrow().clone(),
             conditions: own.map(|own| own.conditions.clone()).unwrap_or_default(),
-            groups: live.context.groups.list(),
         }
     }
 }
@@ -126,7 +117,7 @@ fn problems(view: &View, keeper: &Result<Reply, String>, now: Time) -> Vec<Strin
     let renewed = view.writes.last_sent.is_some_and(|sent| now.since(sent) < RENEWAL * 3);
     let lease = match (&view.api_error, &view.wish) {
         (Some(error), _) => Some(error.to_string()),
-        (None, Some(Err(hindrance @ Hindrance::NoNode))) => Some(hindrance.to_string()),
+        (None, Some(Err(hindrance @ UnarmedReason::NoNode))) => Some(hindrance.to_string()),
         (None, _) => (!renewed).then(|| "the Lease has not been written lately".into()),
     };
     let keeper = match keeper {
@@ -139,13 +130,13 @@ fn problems(view: &View, keeper: &Result<Reply, String>, now: Time) -> Vec<Strin
 fn watchdog(report: Option<&Report>) -> &'static str {
     match report.map(|report| (report.duty, report.unstoppable)) {
         None => "unknown",
-        Some((Duty::Idle, _)) => "not started",
-        Some((Duty::Starting, _)) => "starting",
-        Some((Duty::Armed, false)) => "fed while the permit lasts",
-        Some((Duty::Armed, true)) => "fed while the permit lasts; it cannot be stopped (nowayout)",
-        Some((Duty::Halted(_), _)) => "no longer fed: the node is resetting",
-        Some((Duty::Stopping, _)) => "stopping",
-        Some((Duty::Held, _)) => "fed without a permit, because it cannot be stopped (nowayout)",
+        Some((WatchdogState::Idle, _)) => "not started",
+        Some((WatchdogState::Starting, _)) => "starting",
+        Some((WatchdogState::Armed, false)) => "fed while the permit lasts",
+        Some((WatchdogState::Armed, true)) => "fed while the permit lasts; it cannot be stopped (nowayout)",
+        Some((WatchdogState::Halted(_), _)) => "no longer fed: the node is resetting",
+        Some((WatchdogState::Stopping, _)) => "stopping",
+        Some((WatchdogState::Held, _)) => "fed without a permit, because it cannot be stopped (nowayout)",
     }
 }
 

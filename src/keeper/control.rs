@@ -11,8 +11,8 @@ use socket2::{Domain, SockAddr, Socket, Type};
 use tokio::io::Interest;
 use tokio::net::UnixDatagram;
 
-use crate::protocol::message::Refusal;
-use crate::protocol::order::{Order, Report};
+use crate::protocol::command::{Order, Report};
+use crate::protocol::message::PacketRefusal;
 use crate::protocol::wire::Key;
 use crate::sys::clock;
 
@@ -89,7 +89,7 @@ pub struct Packets {
     /// Received and acted on.
     pub accepted: u64,
     /// Received and refused, by cause.
-    pub refused: BTreeMap<Refusal, u64>,
+    pub refused: BTreeMap<PacketRefusal, u64>,
 }
 
 /// A client of the keeper. It connects when it has to.

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use nix::errno::Errno;
 
-use crate::protocol::keeper::{DogOp, DogResult};
-use crate::protocol::order::{Fault, FaultKind};
+use crate::protocol::command::{WatchdogFault, WatchdogFaultKind};
+use crate::protocol::keeper::{WatchdogOp, WatchdogResult};
 use crate::sys::host::{Host, owns_the_kernel};
 use crate::sys::watchdog::{Facts, Support, Watchdog};
 
@@ -25,7 +25,7 @@ struct Open {
 }
 
 /// What stands against arming on the host's `device`, as far as that shows without opening it.
-pub fn inspect(host: &Host, device: &Path) -> Result<Facts, Fault> {
+pub fn inspect(host: &Host, device: &Path) -> Result<Facts, WatchdogFault> {
     let facts = Facts::of(host, device).map_err(|error| explain(device, &error))?;
     if let Some(error) = owns_the_kernel().err().filter(|_| facts.is_device) {
         return Err(unusable(format!("{} would reset the whole machine, and {error}", device.display())));
@@ -41,25 +41,30 @@ impl Device {
         Self { host, open: None }
     }
 
-    pub fn perform(&mut self, op: &DogOp) -> DogResult {
+    pub fn perform(&mut self, op: &WatchdogOp) -> WatchdogResult {
         let result = match (op, &mut self.open) {
-            (DogOp::Open(device), _) => return self.start(Path::new(&**device)).unwrap_or_else(DogResult::Failed),
+            (WatchdogOp::Open(device), _) => {
+                return self.start(Path::new(&**device)).unwrap_or_else(WatchdogResult::Failed);
+            }
             (_, None) => Err(io::Error::other("it is not open")),
-            (DogOp::SetTimeout(timeout), Some(open)) => set_timeout(&open.dog, *timeout).map(DogResult::TimeoutSet),
-            (DogOp::Feed, Some(open)) => open.dog.feed().map(|()| DogResult::Fed),
-            (DogOp::Stop, Some(open)) => stop(open).inspect(|_| {
+            (WatchdogOp::SetTimeout(timeout), Some(open)) => {
+                set_timeout(&open.dog, *timeout).map(WatchdogResult::TimeoutSet)
+            }
+            (WatchdogOp::Feed, Some(open)) => open.dog.feed().map(|()| WatchdogResult::Fed),
+            (WatchdogOp::Stop, Some(open)) => stop(open).inspect(|_| {
                 if open.nowayout {
                     relax(&open.dog);
                 }
             }),
         };
-        if matches!(result, Ok(DogResult::Stopped)) {
+        if matches!(result, Ok(WatchdogResult::Stopped)) {
             self.open = None;
         }
-        result.unwrap_or_else(|error| DogResult::Failed(unusable(format!("the watchdog fails at {op:?}: {error}"))))
+        result
+            .unwrap_or_else(|error| WatchdogResult::Failed(unusable(format!("the watchdog fails at {op:?}: {error}"))))
     }
 
-    fn start(&mut self, device: &Path) -> Result<DogResult, Fault> {
+    fn start(&mut self, device: &Path) -> Result<WatchdogResult, WatchdogFault> {
         let facts = inspect(&self.host, device)?;
         let dog = Watchdog::open(&self.host.path(device)).map_err(|error| explain(device, &error))?;
         let Support { magic_close, is_ipmi } = dog.support().map_err(|error| {
@@ -77,14 +82,14 @@ impl Device {
             )));
         }
         // Without sysfs, only an attempt to stop the device shows whether it can be.
-        if !magic_close && !matches!(stop(&mut open), Ok(DogResult::Unstoppable)) {
+        if !magic_close && !matches!(stop(&mut open), Ok(WatchdogResult::Unstoppable)) {
             return Err(stops_on_close(device));
         }
         // The kernel keeps the notice of the last close until the next write, and would stop on this one too.
         open.dog.feed().map_err(|error| unusable(format!("cannot write to {}: {error}", device.display())))?;
         let unstoppable = open.nowayout;
         self.open = Some(open);
-        Ok(DogResult::Opened { unstoppable })
+        Ok(WatchdogResult::Opened { unstoppable })
     }
 }
 
@@ -102,14 +107,14 @@ fn set_timeout(dog: &Watchdog, wanted: Duration) -> io::Result<Duration> {
 }
 
 /// On success the caller closes the device, unless it is unstoppable.
-fn stop(open: &mut Open) -> io::Result<DogResult> {
+fn stop(open: &mut Open) -> io::Result<WatchdogResult> {
     // A driver that fails to stop now would fail at the close too. One without this request stops there.
     let stops = || matches!(open.dog.disable(), Ok(()) | Err(Errno::ENOTTY | Errno::EINVAL | Errno::EOPNOTSUPP));
     open.nowayout = open.nowayout || !stops();
     if !open.nowayout {
-        return open.dog.announce_close().map(|()| DogResult::Stopped);
+        return open.dog.announce_close().map(|()| WatchdogResult::Stopped);
     }
-    Ok(DogResult::Unstoppable)
+    Ok(WatchdogResult::Unstoppable)
 }
 
 /// Gives an unstoppable device its longest timeout, so that the node outlives a restart of the keeper.
@@ -120,15 +125,15 @@ fn relax(dog: &Watchdog) {
     }
 }
 
-fn explain(device: &Path, error: &io::Error) -> Fault {
+fn explain(device: &Path, error: &io::Error) -> WatchdogFault {
     let device = device.display();
     match error.raw_os_error().map(Errno::from_raw) {
-        Some(Errno::ENOENT | Errno::ENODEV | Errno::ENXIO) => Fault {
-            kind: FaultKind::Missing,
+        Some(Errno::ENOENT | Errno::ENODEV | Errno::ENXIO) => WatchdogFault {
+            kind: WatchdogFaultKind::Missing,
             message: format!("there is no {device}; load the machine's watchdog driver, or set fencing.loadSoftdog"),
         },
-        Some(Errno::EBUSY) => Fault {
-            kind: FaultKind::Busy,
+        Some(Errno::EBUSY) => WatchdogFault {
+            kind: WatchdogFaultKind::Busy,
             message: format!(
                 "another program holds {device}; if that is systemd, set RuntimeWatchdogSec=off, or name another device \
                  in fencing.watchdog"
@@ -138,15 +143,15 @@ fn explain(device: &Path, error: &io::Error) -> Fault {
     }
 }
 
-fn stops_on_close(device: &Path) -> Fault {
+fn stops_on_close(device: &Path) -> WatchdogFault {
     let message = format!(
         "{} stops whenever it is closed, so a killed keeper would leave the node running; load its driver with \
          nowayout=1, or name another device in fencing.watchdog",
         device.display()
     );
-    Fault { kind: FaultKind::StopsOnClose, message }
+    WatchdogFault { kind: WatchdogFaultKind::StopsOnClose, message }
 }
 
-fn unusable(message: String) -> Fault {
-    Fault { kind: FaultKind::Unusable, message }
+fn unusable(message: String) -> WatchdogFault {
+    WatchdogFault { kind: WatchdogFaultKind::Unusable, message }
 }

@@ -7,18 +7,18 @@ use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::signalfd::SignalFd;
 use tracing::Level;
 
-use super::Place;
+use super::HostPaths;
 use super::control::{Packets, Reply, Request, Setup};
 use super::device::Device;
-use super::last_words::LastWords;
+use super::log_thread::LogThread;
 use super::net::Net;
 use super::ports::Ports;
-use super::scribe::Scribe;
+use super::reset_reason::ResetReason;
 use super::server::Server;
 use super::store::Store;
+use crate::protocol::command::{Halt, Order, WatchdogState};
 use crate::protocol::ids::{BootId, Session};
-use crate::protocol::keeper::{Action, DogResult, Keeper};
-use crate::protocol::order::{Duty, Halt, Order};
+use crate::protocol::keeper::{Action, Keeper, WatchdogResult};
 use crate::protocol::wire::{self, Key, LONGEST_PACKET};
 use crate::sys::{clock, host};
 
@@ -36,19 +36,20 @@ pub struct Driver<'a> {
     device: Device,
     store: Store,
     server: Server,
-    scribe: &'a Scribe,
+    log_thread: &'a LogThread,
     /// The duty, and whether it was starving, when that was last logged.
-    told: (Duty, bool),
+    told: (WatchdogState, bool),
     /// The last trouble logged. The same again is not.
     trouble: String,
 }
 
 impl<'a> Driver<'a> {
-    pub fn new(place: &Place, scribe: &'a Scribe) -> anyhow::Result<Self> {
-        let (dir, boot) = (&place.keeper_dir, place.host().boot_id()?);
+    pub fn new(paths: &HostPaths, log_thread: &'a LogThread) -> anyhow::Result<Self> {
+        let (dir, boot) = (&paths.keeper_dir, paths.host().boot_id()?);
         let store = Store::open(dir, boot.clone()).with_context(|| format!("cannot write in {}", dir.display()))?;
         let (setup, saved) = store.load().unwrap_or_else(|error| {
-            scribe.log(Level::WARN, format!("the saved state is unreadable, so the keeper starts unarmed: {error}"));
+            log_thread
+                .log(Level::WARN, format!("the saved state is unreadable, so the keeper starts unarmed: {error}"));
             Default::default()
         });
         let server = Server::bind(dir).with_context(|| format!("cannot listen in {}", dir.display()))?;
@@ -60,11 +61,11 @@ impl<'a> Driver<'a> {
             ports: Ports::default(),
             deaf: "the agent has not set the keeper up yet".into(),
             packets: Packets::default(),
-            device: Device::new(place.host()),
+            device: Device::new(paths.host()),
             store,
             server,
-            scribe,
-            told: (Duty::Idle, false),
+            log_thread,
+            told: (WatchdogState::Idle, false),
             trouble: String::new(),
         };
         driver.listen();
@@ -75,8 +76,8 @@ impl<'a> Driver<'a> {
         loop {
             self.act();
             if self.keeper.may_end() {
-                if self.keeper.duty() == Duty::Held {
-                    self.scribe.log(
+                if self.keeper.duty() == WatchdogState::Held {
+                    self.log_thread.log(
                         Level::ERROR,
                         "the watchdog cannot be stopped: the node resets unless a keeper starts again".into(),
                     );
@@ -88,7 +89,7 @@ impl<'a> Driver<'a> {
             if signalled && matches!(signals.read_signal(), Ok(Some(_))) {
                 self.keeper.leave();
                 if !self.keeper.may_end() {
-                    self.scribe.log(
+                    self.log_thread.log(
                         Level::INFO,
                         "told to end; waiting until this node, and any that relies on it, has disarmed".into(),
                     );
@@ -176,7 +177,7 @@ impl<'a> Driver<'a> {
             match action {
                 Action::Dog(op) => {
                     let result = self.device.perform(&op);
-                    if let DogResult::Failed(fault) = &result {
+                    if let WatchdogResult::Failed(fault) = &result {
                         self.complain(fault.message.clone());
                     }
                     self.keeper.dog_done(result);
@@ -208,7 +209,7 @@ impl<'a> Driver<'a> {
 
     fn complain(&mut self, trouble: String) {
         if trouble != self.trouble {
-            self.scribe.log(Level::WARN, trouble.clone());
+            self.log_thread.log(Level::WARN, trouble.clone());
             self.trouble = trouble;
         }
     }
@@ -224,32 +225,36 @@ impl<'a> Driver<'a> {
         let timing = self.keeper.report(now).timing;
         let (permit, watchdog) = (timing.permit(), timing.watchdog());
         let ending = match state {
-            (Duty::Halted(Halt::Granted(ground)), _) => {
+            (WatchdogState::Halted(Halt::Granted(ground)), _) => {
                 Some(format!("it asked to be fenced because {ground}, and reset itself"))
             }
-            (Duty::Halted(Halt::Overdue), _) => Some("its watchdog did not fire in time, so it reset by sysrq".into()),
+            (WatchdogState::Halted(Halt::Overdue), _) => {
+                Some("its watchdog did not fire in time, so it reset by sysrq".into())
+            }
             (_, true) => {
                 Some(format!("its {permit:?} permit ran out: neither its guardians nor the API server answered"))
             }
             (_, false) => None,
         };
         if ending.is_some() || before.1 {
-            self.scribe.note(ending.map(|why| LastWords { version: 1, boot: self.boot.clone(), why }));
+            self.log_thread.note(ending.map(|why| ResetReason { version: 1, boot: self.boot.clone(), why }));
         }
-        let calm = matches!(state, (Duty::Armed | Duty::Held | Duty::Idle, false));
-        self.scribe.log(
+        let calm = matches!(state, (WatchdogState::Armed | WatchdogState::Held | WatchdogState::Idle, false));
+        self.log_thread.log(
             if calm { Level::INFO } else { Level::WARN },
             match state {
-                (Duty::Armed, true) => {
+                (WatchdogState::Armed, true) => {
                     format!("the permit is running out: the node resets within {watchdog:?} unless it is renewed")
                 }
-                (Duty::Armed, false) if before.1 => "the permit is renewed".into(),
-                (Duty::Armed, false) => format!("armed: permit {permit:?}, watchdog {watchdog:?}"),
-                (Duty::Halted(Halt::Granted(ground)), _) => format!("fencing this node, because {ground}"),
-                (Duty::Halted(Halt::Overdue), _) => "the node should be down by now; resetting it".into(),
-                (Duty::Held, _) => "disarmed; the watchdog cannot be stopped, so it is fed without a permit".into(),
-                (Duty::Idle, _) => "disarmed".into(),
-                (Duty::Starting | Duty::Stopping, _) => "the watchdog does not respond".into(),
+                (WatchdogState::Armed, false) if before.1 => "the permit is renewed".into(),
+                (WatchdogState::Armed, false) => format!("armed: permit {permit:?}, watchdog {watchdog:?}"),
+                (WatchdogState::Halted(Halt::Granted(ground)), _) => format!("fencing this node, because {ground}"),
+                (WatchdogState::Halted(Halt::Overdue), _) => "the node should be down by now; resetting it".into(),
+                (WatchdogState::Held, _) => {
+                    "disarmed; the watchdog cannot be stopped, so it is fed without a permit".into()
+                }
+                (WatchdogState::Idle, _) => "disarmed".into(),
+                (WatchdogState::Starting | WatchdogState::Stopping, _) => "the watchdog does not respond".into(),
             },
         );
     }

@@ -6,10 +6,10 @@
 pub mod control;
 pub mod device;
 mod driver;
-pub mod last_words;
+mod log_thread;
 mod net;
 mod ports;
-mod scribe;
+pub mod reset_reason;
 mod server;
 mod store;
 
@@ -23,7 +23,7 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use tracing::Level;
 
-use self::scribe::Scribe;
+use self::log_thread::LogThread;
 use crate::logging;
 use crate::sys::host::{Host, try_lock};
 use crate::sys::priority;
@@ -38,14 +38,14 @@ pub const DEFAULT_DIR: &str = "/run/belay-keeper";
 #[command(name = "belay-keeper", version)]
 struct Args {
     #[command(flatten)]
-    place: Place,
+    paths: HostPaths,
     #[command(flatten)]
     log: logging::Options,
 }
 
 /// Where the keeper and the host are. The agent and the keeper must agree on both.
 #[derive(Clone, clap::Args)]
-pub struct Place {
+pub struct HostPaths {
     /// The folder of the keeper's state and control socket; it must be in memory, as /run is
     #[arg(long, value_name = "DIR", default_value = DEFAULT_DIR, env = "BELAY_KEEPER_DIR")]
     pub keeper_dir: PathBuf,
@@ -54,7 +54,7 @@ pub struct Place {
     host_root: PathBuf,
 }
 
-impl Place {
+impl HostPaths {
     /// The host.
     pub fn host(&self) -> Host {
         Host::at(self.host_root.clone())
@@ -76,7 +76,7 @@ impl Place {
 pub fn main() -> ExitCode {
     let args = Args::parse();
     args.log.choose();
-    match run(&args.place) {
+    match run(&args.paths) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             logging::fatal("belay-keeper", &error);
@@ -85,7 +85,7 @@ pub fn main() -> ExitCode {
     }
 }
 
-fn run(place: &Place) -> anyhow::Result<()> {
+fn run(paths: &HostPaths) -> anyhow::Result<()> {
     // Blocked before any thread starts, so that no signal that can be caught ever ends an armed keeper.
     let mut caught = SigSet::all();
     for fatal in [Signal::SIGSEGV, Signal::SIGBUS, Signal::SIGILL, Signal::SIGFPE, Signal::SIGABRT] {
@@ -95,10 +95,10 @@ fn run(place: &Place) -> anyhow::Result<()> {
     let ending = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT]);
     let signals = SignalFd::with_flags(&ending, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
 
-    place.prepare()?;
+    paths.prepare()?;
     priority::share_one_heap();
-    let scribe = Scribe::start(place.host())?;
-    let Some(_lock) = take_over(place, &signals, &scribe)? else { return Ok(()) };
+    let log_thread = LogThread::start(paths.host())?;
+    let Some(_lock) = take_over(paths, &signals, &log_thread)? else { return Ok(()) };
     let steps = [
         ("lock its memory", priority::lock_memory()),
         ("take real-time priority, and runs at nice -20 if it may", priority::run_first()),
@@ -106,14 +106,14 @@ fn run(place: &Place) -> anyhow::Result<()> {
     ];
     for (what, result) in steps {
         if let Err(error) = result {
-            scribe.log(Level::WARN, format!("the keeper cannot {what}: {error}"));
+            log_thread.log(Level::WARN, format!("the keeper cannot {what}: {error}"));
         }
     }
-    let result = driver::Driver::new(place, &scribe).and_then(|driver| {
+    let result = driver::Driver::new(paths, &log_thread).and_then(|driver| {
         announce_ready();
         driver.run(&signals)
     });
-    scribe.finish();
+    log_thread.finish();
     result
 }
 
@@ -127,14 +127,15 @@ fn announce_ready() {
 
 /// Waits for the node's last keeper to end, so that one killed while armed is relieved within its timeout.
 /// `None` if this one is told to end first.
-fn take_over(place: &Place, signals: &SignalFd, scribe: &Scribe) -> anyhow::Result<Option<std::fs::File>> {
-    let (path, mut told) = (place.keeper_dir.join("keeper.lock"), false);
+fn take_over(paths: &HostPaths, signals: &SignalFd, log_thread: &LogThread) -> anyhow::Result<Option<std::fs::File>> {
+    let (path, mut told) = (paths.keeper_dir.join("keeper.lock"), false);
     while signals.read_signal()?.is_none() {
         if let Some(lock) = try_lock(&path).with_context(|| format!("cannot lock {}", path.display()))? {
             return Ok(Some(lock));
         }
         if !std::mem::replace(&mut told, true) {
-            scribe.log(Level::INFO, format!("waiting for the other keeper in {} to end", place.keeper_dir.display()));
+            log_thread
+                .log(Level::INFO, format!("waiting for the other keeper in {} to end", paths.keeper_dir.display()));
         }
         std::thread::sleep(std::time::Duration::from_millis(20));
     }

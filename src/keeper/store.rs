@@ -8,9 +8,9 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::control::Setup;
+use crate::protocol::command::WatchdogState;
 use crate::protocol::ids::BootId;
 use crate::protocol::keeper::Saved;
-use crate::protocol::order::Duty;
 use crate::protocol::time::Time;
 
 const FORMAT: u32 = 1;
@@ -59,7 +59,7 @@ impl Store {
     }
 
     pub fn save(&self, setup: &Setup, keeper: Saved) -> io::Result<()> {
-        let idle = matches!(keeper.dog.duty, Duty::Idle | Duty::Stopping);
+        let idle = matches!(keeper.dog.duty, WatchdogState::Idle | WatchdogState::Stopping);
         let state = State { version: FORMAT, boot: self.boot.clone(), setup: setup.clone(), keeper };
         let draft = self.path.with_extension("new");
         let result = private().truncate(true).open(&draft).and_then(|mut file| {
@@ -106,7 +106,10 @@ mod tests {
     fn a_successor_gets_the_duty_and_the_newest_permit() {
         let dir = folder();
         let (setup, saved) = Store::open(dir.path(), "b1".into()).unwrap().load().unwrap();
-        assert_eq!((setup.port, saved.dog.duty, saved.basis, saved.sets.len()), (9757, Duty::Armed, Some(Time(9)), 1));
+        assert_eq!(
+            (setup.port, saved.dog.duty, saved.basis, saved.sets.len()),
+            (9757, WatchdogState::Armed, Some(Time(9)), 1)
+        );
         assert_eq!(setup.cluster.as_deref(), Some("c1"));
     }
 

@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
 
-use super::frameworks::Place;
 use super::member::Member;
-use super::record::Record;
 use super::roster::{Roster, Seat};
 use super::spec::Ranking;
 use super::{Code, Peer, Refusal, Request, Table, explain};
 use crate::nic::Nics;
+use crate::node::record::PodRecord;
+use crate::workloads::Place;
 
 /// The most peers that one pod probes, which also bounds its neighbour entries.
 const SAMPLE: usize = 8;
@@ -22,7 +22,7 @@ pub struct Ask {
     pub planes: Vec<String>,
     pub rule: Rule,
     /// The record that the caller's agent wrote, and that the roster must show.
-    pub record: Option<Record>,
+    pub record: Option<PodRecord>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

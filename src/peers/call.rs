@@ -9,17 +9,18 @@ use tokio::sync::{mpsc, watch};
 use super::barrier::{self, Ask, Rule, Verdict};
 use super::enrol::Enrolment;
 use super::group::View;
-use super::local::Membership;
+use super::local::{Groups, Membership};
 use super::member::Member;
-use super::record::{self, Record};
 use super::roster::Roster;
 use super::spec::Spec;
-use super::{Code, Event, Refusal, Request, Table, frameworks, reboot};
-use crate::aside::aside;
+use super::{Code, Event, Refusal, Request, Table};
+use crate::blocking::blocking;
 use crate::cluster::pods::Pod;
-use crate::cluster::{Failure, Snapshot, Watched};
-use crate::context::Context;
+use crate::cluster::{Cluster, Failure, Snapshot};
+use crate::config::Config;
 use crate::nic;
+use crate::node::LocalPods;
+use crate::node::record::PodRecord;
 use crate::sys::process::Process;
 
 /// How long a Service may be missing. Controllers and `kubectl apply` can make it just after the pod.
@@ -34,8 +35,10 @@ const REST: u32 = 4;
 /// The peers half of the agent. Cheap to clone.
 #[derive(Clone)]
 pub struct Peers {
-    pub(super) context: Context,
-    pods: Arc<Watched<Pod>>,
+    pub(super) cluster: Cluster,
+    pub(super) pods: LocalPods,
+    config: watch::Receiver<Arc<Config>>,
+    groups: Groups,
 }
 
 /// A call in progress. Dropping it ends the call, and leaves the pod's NICs whole.
@@ -50,27 +53,27 @@ pub struct Call {
 }
 
 impl Peers {
-    /// Starts to watch this node's pods. It needs no answer from the API server.
-    pub fn start(context: Context) -> Self {
-        let pods = context.cluster.watch_node_pods(&context.node, |mut pod| {
-            let read = [&nic::ANNOTATIONS[..], &frameworks::ANNOTATIONS, &[record::ANNOTATION]];
-            pod.annotations.retain(|key, _| read.iter().any(|keys| keys.contains(&key.as_str())));
-            pod
-        });
-        let (mut snapshots, groups) = (pods.subscribe(), context.groups.clone());
+    /// Serves the pods of this node. It needs no answer from the API server.
+    pub fn start(cluster: Cluster, config: watch::Receiver<Arc<Config>>, pods: LocalPods) -> Self {
+        let peers = Self { cluster, config, pods, groups: Groups::default() };
+        let (mut snapshots, groups) = (peers.pods.subscribe(), peers.groups.clone());
         tokio::spawn(async move {
             while snapshots.changed().await.is_ok() {
                 let snapshot = snapshots.borrow_and_update();
                 groups.retain(|uid| snapshot.items.get(uid).is_some_and(|pod| !pod.stage.is_final()));
             }
         });
-        tokio::spawn(reboot::mark_stale_records(context.clone(), pods.subscribe()));
-        Self { context, pods: Arc::new(pods) }
+        peers
     }
 
-    /// This node's pods, so that the agent needs only one watch on them.
-    pub fn pods(&self) -> watch::Receiver<Snapshot<Pod>> {
-        self.pods.subscribe()
+    /// The groups that have a pod on this node.
+    pub fn groups(&self) -> Groups {
+        self.groups.clone()
+    }
+
+    /// The config in force now.
+    pub(super) fn config(&self) -> Arc<Config> {
+        self.config.borrow().clone()
     }
 
     /// Opens a call from `process`, which runs in the pod with this UID. Its progress goes to `events`.
@@ -93,7 +96,7 @@ impl Call {
         // Before any NIC is made, so that a call that can never pass changes nothing.
         let (roster, _) = self.roster(&mut views).await?;
         let first = ask.clone();
-        aside(move || first.check_possible(&roster)).await?;
+        blocking(move || first.check_possible(&roster)).await?;
         let mut enrolment = Enrolment::new(&mut self, &ask.planes).await?;
         loop {
             enrolment.refresh(&mut self).await?;
@@ -104,7 +107,7 @@ impl Call {
                 // A roster that may be stale opens no barrier.
                 (Verdict::Wait(reason), None) | (Verdict::Open(_), Some(reason)) => reason,
                 (Verdict::Open(quorum), None) => match enrolment.pass(&self, &ask, &quorum).await? {
-                    Ok(()) => return Ok(aside(move || quorum.table(&roster, &ask.planes)).await),
+                    Ok(()) => return Ok(blocking(move || quorum.table(&roster, &ask.planes)).await),
                     Err(reason) => {
                         self.say(format!("{} of {}; {reason}", quorum.members.len(), roster.seats.len())).await;
                         let _ = tokio::time::timeout(RETRY, views.changed()).await;
@@ -123,7 +126,7 @@ impl Call {
             // Else files that a wait wrote with plane addresses would be rewritten with primary ones.
             request
                 .planes
-                .extend(Record::of(&*self.first_sight().await).into_iter().flat_map(|it| it.planes.into_keys()));
+                .extend(PodRecord::of(&*self.first_sight().await).into_iter().flat_map(|it| it.planes.into_keys()));
         }
         let (pod, ask) = self.begin(&request, Rule::Look).await?;
         let mut views = self.join(&pod, &request).await?;
@@ -137,7 +140,7 @@ impl Call {
                     self.stop_waiting();
                     let (planes, started) = (ask.planes.clone(), Instant::now());
                     let changed;
-                    (last, changed) = aside(move || {
+                    (last, changed) = blocking(move || {
                         let table = quorum.table(&roster, &planes);
                         if last.as_deref() == Some(&table) {
                             (last, None)
@@ -186,12 +189,12 @@ impl Call {
 
     async fn begin(&mut self, request: &Request, rule: Rule) -> Result<(Arc<Pod>, Ask), Refusal> {
         request.validate()?;
-        let (pod, config) = (self.first_sight().await, self.peers.context.config());
+        let (pod, config) = (self.first_sight().await, self.peers.config());
         let mut planes = request.planes.clone();
         let mut named = BTreeSet::new();
         planes.retain(|plane| named.insert(plane.clone()));
         // A NIC outlasts its plane's place in the config, and so does the right to look at it.
-        let kept = Record::of(&pod).filter(|_| rule == Rule::Look).map(|record| record.planes).unwrap_or_default();
+        let kept = PodRecord::of(&pod).filter(|_| rule == Rule::Look).map(|record| record.planes).unwrap_or_default();
         let new: Vec<_> = planes.iter().filter(|plane| !kept.contains_key(*plane)).cloned().collect();
         nic::open_planes(&config, &pod.namespace, &new)?;
         Ok((pod, Ask { uid: self.uid.clone(), planes, rule, record: None }))
@@ -202,7 +205,7 @@ impl Call {
             if let Ok(pod) = self.pod() {
                 return pod;
             }
-            let (error, node) = (self.pods.borrow().error.clone(), &self.peers.context.node);
+            let (error, node) = (self.pods.borrow().error.clone(), &self.peers.pods.node);
             let reason = match error {
                 Some(error) => format!("cannot watch the pods of node {node} at the API server: {error}"),
                 None => format!("the API server does not show this pod on node {node} yet"),
@@ -216,9 +219,9 @@ impl Call {
             let fix = "pass --service, with a Service that selects its group";
             return Err(Code::NoService.because(format!("pod {} has no spec.subdomain; {fix}", pod.name)));
         };
-        let (context, mut missed) = (self.peers.context.clone(), None);
+        let (peers, mut missed) = (self.peers.clone(), None);
         let selects = loop {
-            match context.cluster.service_selector(&pod.namespace, service).await {
+            match peers.cluster.service_selector(&pod.namespace, service).await {
                 Ok(selects) => break selects,
                 Err(error) if error.failure == Failure::NotFound => {
                     let missing = format!("Service {}/{service} does not exist", pod.namespace);
@@ -237,7 +240,7 @@ impl Call {
             tokio::time::sleep(RETRY).await;
         };
         let pod = self.pod()?;
-        let membership = context.groups.join(&context.cluster, &pod, Spec::new(&pod, request, service, &selects)?)?;
+        let membership = peers.groups.join(&peers.cluster, &pod, Spec::new(&pod, request, service, &selects)?)?;
         Ok(self.membership.insert(membership).group.view.clone())
     }
 
@@ -288,7 +291,7 @@ impl Drop for Call {
 
 async fn judge(ask: &Ask, roster: &Arc<Roster>) -> Result<Verdict, Refusal> {
     let (ask, roster) = (ask.clone(), roster.clone());
-    aside(move || ask.judge(&roster)).await
+    blocking(move || ask.judge(&roster)).await
 }
 
 fn gone() -> Refusal {

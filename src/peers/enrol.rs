@@ -7,12 +7,11 @@ use futures::future::BoxFuture;
 
 use super::barrier::{Ask, Quorum, Rule};
 use super::member::Member;
-use super::record::{self, Record};
-use super::{Call, Code, Refusal};
-use crate::aside::aside;
+use super::{Call, Code, Peers, Refusal};
+use crate::blocking::blocking;
 use crate::cluster::pods::Pod;
-use crate::context::Context;
 use crate::nic::{self, Fault, NicError, Nics, Sandbox};
+use crate::node::record::{self, PodRecord};
 
 /// How long a written record may take to come back through the watch before it is written again.
 const ECHO: Duration = Duration::from_secs(2);
@@ -23,7 +22,7 @@ type Attempt<T> = Result<Result<T, String>, Refusal>;
 
 /// A pod whose planes are configured and recorded. It holds the pod's network namespace, for this call only.
 pub struct Enrolment {
-    pub record: Record,
+    pub record: PodRecord,
     sandbox: Sandbox,
     planes: Vec<String>,
     written: Instant,
@@ -40,7 +39,7 @@ impl Enrolment {
 
     /// Enrols again if the pod has lost its record, or got another address.
     pub async fn refresh(&mut self, call: &mut Call) -> Result<(), Refusal> {
-        let stands = Record::of(&*call.pod()?).is_some_and(|seen| seen.covers(&self.record));
+        let stands = PodRecord::of(&*call.pod()?).is_some_and(|seen| seen.covers(&self.record));
         if !stands && self.written.elapsed() >= ECHO {
             self.record = enrol(call, &self.sandbox, &self.planes).await?;
             self.written = Instant::now();
@@ -64,13 +63,13 @@ impl Enrolment {
             }
             return Err(Code::Preflight.because(error.to_string()));
         }
-        let release = |record: &mut Record| record.released = Some(quorum.digest.clone());
+        let release = |record: &mut PodRecord| record.released = Some(quorum.digest.clone());
         let pod = call.pod()?;
         let sending = amend(call, pod.clone(), &self.sandbox, release).await;
         if !pod.endless {
             return Ok(sending.await.map(drop));
         }
-        tokio::spawn(insist(&call.peers.context, pod, sending));
+        tokio::spawn(insist(&call.peers, pod, sending));
         Ok(Ok(()))
     }
 
@@ -81,8 +80,8 @@ impl Enrolment {
         // A pod that has ended no longer holds its addresses.
         let running = quorum.members.iter().map(|(_, pod)| pod).filter(|pod| !pod.stage.is_final());
         let members: Vec<_> = running.chain(quorum.rank.is_none().then_some(&quorum.caller)).cloned().collect();
-        let (config, planes) = (call.peers.context.config(), self.planes.clone());
-        aside(move || nic::check_group(&config, &planes, members.iter().filter_map(with_nics))).await?;
+        let (config, planes) = (call.peers.config(), self.planes.clone());
+        blocking(move || nic::check_group(&config, &planes, members.iter().filter_map(with_nics))).await?;
 
         let me = nic::Member { pod: &quorum.caller.name, nics: &self.record.planes };
         let sample = quorum.sample();
@@ -114,7 +113,7 @@ impl Enrolment {
         let mut nics = self.record.planes.clone();
         nics.retain(|plane, _| self.planes.contains(plane));
         let Ok(pod) = call.pod() else { return };
-        let forget = |record: &mut Record| record.planes.retain(|plane, _| !nics.contains_key(plane));
+        let forget = |record: &mut PodRecord| record.planes.retain(|plane, _| !nics.contains_key(plane));
         let forgotten = write(call, pod.clone(), &self.sandbox, forget).await.map(drop);
         if let Err(error) = nic::unconfigure(&self.sandbox, &nics).await.map_err(|it| it.to_string()).and(forgotten) {
             tracing::warn!("pod {}/{} keeps a duplicate address: {error}", pod.namespace, pod.name);
@@ -125,7 +124,7 @@ impl Enrolment {
 async fn open_sandbox(call: &Call, for_planes: bool) -> Result<Sandbox, Refusal> {
     let sandbox = Sandbox::open(call.process.pid).await?;
     let (process, own_users) = (call.process.clone(), call.pod()?.own_users);
-    let foreign = aside(move || process.has_foreign_network(own_users));
+    let foreign = blocking(move || process.has_foreign_network(own_users));
     let foreign = foreign.await.map_err(|error| Code::Gone.because(format!("cannot inspect the caller: {error}")))?;
     // Any process may make a user and a network namespace, and would have every capability over a NIC in there.
     if foreign && for_planes {
@@ -134,7 +133,7 @@ async fn open_sandbox(call: &Call, for_planes: bool) -> Result<Sandbox, Refusal>
     Ok(sandbox)
 }
 
-async fn enrol(call: &mut Call, sandbox: &Sandbox, planes: &[String]) -> Result<Record, Refusal> {
+async fn enrol(call: &mut Call, sandbox: &Sandbox, planes: &[String]) -> Result<PodRecord, Refusal> {
     loop {
         let pod = call.pod()?;
         let recorded = match configure(call, &pod, sandbox, planes).await? {
@@ -149,19 +148,19 @@ async fn enrol(call: &mut Call, sandbox: &Sandbox, planes: &[String]) -> Result<
 }
 
 async fn configure(call: &Call, pod: &Pod, sandbox: &Sandbox, planes: &[String]) -> Attempt<Nics> {
-    let context = &call.peers.context;
+    let peers = &call.peers;
     if pod.ips.is_empty() {
         return Ok(Err("the API server does not show this pod's IP yet".into()));
     }
     if planes.is_empty() {
         return Ok(Ok(Nics::new()));
     }
-    let cluster = match context.cluster.identity().await {
+    let cluster = match peers.cluster.identity().await {
         Ok(cluster) => cluster,
         Err(error) => return Ok(Err(error.to_string())),
     };
     let pod = nic::Pod { namespace: pod.namespace.clone(), ips: pod.ips.clone(), annotations: pod.annotations.clone() };
-    match nic::configure(sandbox, &context.config(), cluster, &pod, planes).await {
+    match nic::configure(sandbox, &peers.config(), cluster, &pod, planes).await {
         Ok(nics) => Ok(Ok(nics)),
         Err(error) if error.is_retryable() => Ok(Err(error.to_string())),
         Err(error) => Err(error.into()),
@@ -172,8 +171,8 @@ async fn write(
     call: &Call,
     pod: Arc<Pod>,
     sandbox: &Sandbox,
-    change: impl FnOnce(&mut Record),
-) -> Result<Record, String> {
+    change: impl FnOnce(&mut PodRecord),
+) -> Result<PodRecord, String> {
     amend(call, pod, sandbox, change).await.await
 }
 
@@ -183,15 +182,15 @@ async fn amend(
     call: &Call,
     pod: Arc<Pod>,
     sandbox: &Sandbox,
-    change: impl FnOnce(&mut Record),
-) -> BoxFuture<'static, Result<Record, String>> {
-    let context = &call.peers.context;
-    let mut newest = context.groups.record(&pod.uid).lock_owned().await;
-    let blank = Record::new(&pod, sandbox.id());
-    let kept = newest.take().or_else(|| Record::of(&pod)).filter(|record| record.covers(&blank));
+    change: impl FnOnce(&mut PodRecord),
+) -> BoxFuture<'static, Result<PodRecord, String>> {
+    let peers = &call.peers;
+    let mut newest = peers.pods.records.of(&pod.uid).lock_owned().await;
+    let blank = PodRecord::new(&pod, sandbox.id());
+    let kept = newest.take().or_else(|| PodRecord::of(&pod)).filter(|record| record.covers(&blank));
     let record = newest.insert(kept.unwrap_or(blank));
     change(record);
-    let (cluster, record) = (context.cluster.clone(), record.clone());
+    let (cluster, record) = (peers.cluster.clone(), record.clone());
     Box::pin(async move {
         let written = cluster.annotate_pod(&pod, record::ANNOTATION, &record.to_json()).await;
         drop(newest);
@@ -201,18 +200,18 @@ async fn amend(
 
 /// Sees a write through that nobody waits for: after a failure it sends the newest record, until the pod is forgotten.
 fn insist(
-    context: &Context,
+    peers: &Peers,
     pod: Arc<Pod>,
-    first: BoxFuture<'static, Result<Record, String>>,
+    first: BoxFuture<'static, Result<PodRecord, String>>,
 ) -> impl Future<Output = ()> + use<> {
-    let (cluster, newest) = (context.cluster.clone(), Arc::downgrade(&context.groups.record(&pod.uid)));
+    let (cluster, newest) = (peers.cluster.clone(), Arc::downgrade(&peers.pods.records.of(&pod.uid)));
     async move {
         let mut written = first.await.is_ok();
         while !written {
             tokio::time::sleep(WRITE_AGAIN).await;
             let Some(newest) = newest.upgrade() else { return };
             let newest = newest.lock().await;
-            let Some(record) = newest.as_ref().map(Record::to_json) else { return };
+            let Some(record) = newest.as_ref().map(PodRecord::to_json) else { return };
             let result = cluster.annotate_pod(&pod, record::ANNOTATION, &record).await;
             written = result.inspect_err(|error| tracing::debug!("{error}")).is_ok();
         }

@@ -4,11 +4,11 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::barrier::{Ask, Rule};
-use super::frameworks::{Job, Place};
 use super::member::Member;
 use super::roster::{Roster, Seat};
 use super::{Code, Refusal};
 use crate::cluster::pods::Stage;
+use crate::workloads::{Job, Place};
 
 /// The most causes in one line, and the most runs of ranks for each.
 const SHOWN: usize = 6;

@@ -9,8 +9,8 @@ use std::path::Path;
 
 use anyhow::Context;
 
-use super::frameworks::VOLCANO;
 use super::{Peer, Table};
+use crate::workloads::VOLCANO;
 
 /// Linux refuses to start a program that has a longer environment variable.
 const LONGEST_VARIABLE: usize = 128 * 1024 - 256;

@@ -7,13 +7,13 @@ use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
 use super::Refusal;
-use super::frameworks::{Layout, STATEFULSET};
 use super::member::Member;
 use super::roster::{Roster, Seen, Workers};
 use super::spec::Spec;
-use crate::aside::aside;
+use crate::blocking::blocking;
 use crate::cluster::services::Slice;
 use crate::cluster::{Cluster, Snapshot, Watched};
+use crate::workloads::{Layout, STATEFULSET};
 
 /// The rest after each roster, for every 100 pods in it. Events that come meanwhile are handled together, so a start
 /// of n pods costs a fixed share of one core, not n times n.
@@ -85,7 +85,7 @@ impl Watches {
                 Some(seen) => {
                     hundreds = (seen.pods.len() / 100) as u32;
                     let spec = spec.clone();
-                    Some(aside(move || Roster::new(spec, seen).map(Arc::new)).await)
+                    Some(blocking(move || Roster::new(spec, seen).map(Arc::new)).await)
                 }
                 None => None,
             };

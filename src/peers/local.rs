@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 
 use super::group::Group;
-use super::record::Record;
 use super::roster::Seat;
 use super::spec::Spec;
 use super::{Code, Refusal};
@@ -43,7 +42,6 @@ pub struct GroupStatus {
 struct Local {
     name: String,
     memberships: Vec<Arc<Membership>>,
-    record: Arc<tokio::sync::Mutex<Option<Record>>>,
     /// When its starts so far would have been made, had they kept to the rate.
     paid_until: Option<Instant>,
 }
@@ -91,11 +89,6 @@ impl Groups {
         let membership = Arc::new(Membership { group, waiting: Mutex::default() });
         local.memberships.push(membership.clone());
         Ok(membership)
-    }
-
-    /// The newest record of the pod, behind the lock that orders its writes.
-    pub(crate) fn record(&self, uid: &str) -> Arc<tokio::sync::Mutex<Option<Record>>> {
-        lock(&self.0).entry(uid.to_owned()).or_default().record.clone()
     }
 
     /// Forgets every pod whose UID `keep` turns down, and with the last pod of a group, the group.

@@ -2,9 +2,9 @@
 
 use std::net::IpAddr;
 
-use super::frameworks::Position;
-use super::record::Record;
 use crate::cluster::pods::{Pod, Stage};
+use crate::node::record::PodRecord;
+use crate::workloads::Position;
 
 /// A pod that the group's selector picks, of the caller's job and attempt.
 #[derive(Clone, Debug, PartialEq)]
@@ -23,12 +23,12 @@ pub struct Member {
     pub position: Option<Position>,
     /// Where its framework puts it, if it is of the caller's job. It tells attempts apart under any ranking.
     pub in_job: Option<Position>,
-    pub record: Option<Record>,
+    pub record: Option<PodRecord>,
 }
 
 impl Member {
     pub fn new(pod: Pod, position: Option<Position>) -> Self {
-        let record = Record::of(&pod);
+        let record = PodRecord::of(&pod);
         let hostname = pod.hostname.unwrap_or_else(|| pod.name.clone());
         Self {
             host: pod.subdomain.map_or_else(|| hostname.clone(), |subdomain| format!("{hostname}.{subdomain}")),

@@ -3,12 +3,12 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use super::frameworks::{Layout, Place};
 use super::member::Member;
 use super::request::too_large;
 use super::spec::{Ranking, Spec};
-use super::{MAX_GROUP_SIZE, Refusal};
+use super::{Code, MAX_GROUP_SIZE, Refusal};
 use crate::cluster::services::Slice;
+use crate::workloads::{Layout, Place};
 
 /// What the API says about a group.
 #[derive(Clone, Debug, Default)]
@@ -64,7 +64,7 @@ impl Roster {
         if spec.job().is_none() {
             seen.layout = Arc::default();
         }
-        seen.layout.check_tasks()?;
+        seen.layout.check_tasks().map_err(|cause| Code::TooLarge.because(cause))?;
         let mut places = match spec.ranking {
             Ranking::Framework => by_framework(&seen),
             Ranking::Label(_) => {

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use super::frameworks::{Job, Layout, Part, Position};
 use super::member::Member;
 use super::selector::Selector;
 use super::{Code, Refusal, Request};
 use crate::cluster::owners::Owner;
 use crate::cluster::pods::Pod;
+use crate::workloads::{Job, Layout, Part, Position};
 
 /// Names one group. Local pods whose calls come to the same spec share one set of watches.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::ids::{BootId, NodeName, NodeUid, Version};
-use super::message::Plea;
+use super::message::FenceRequest;
 use super::time::Time;
 
 /// How long a ward's kubelet Lease must stand still while its guardian's writes succeed.
@@ -35,7 +35,7 @@ impl Budget {
 
 /// One version of the list of taken slots.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Ledger {
+pub struct BudgetSlots {
     /// The version, or `None` if no slot was ever taken.
     pub version: Option<Version>,
     /// The taken slots.
@@ -54,10 +54,10 @@ pub struct Slot {
     #[serde(rename = "bootID")]
     pub boot: BootId,
     /// Its plea.
-    pub plea: Plea,
+    pub plea: FenceRequest,
 }
 
-impl Ledger {
+impl BudgetSlots {
     /// Whether `node` may have a slot out of `limit`. A node that holds one already needs no second.
     pub fn has_room_for(&self, node: &NodeUid, limit: u32) -> bool {
         let others: std::collections::BTreeSet<_> =

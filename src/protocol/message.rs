@@ -42,7 +42,7 @@ pub enum Body {
         /// The ward is armed, and cannot count on the API: its writes fail, or it is trying to disarm.
         reliant: bool,
         /// The ward's request to be fenced.
-        plea: Option<Plea>,
+        plea: Option<FenceRequest>,
     },
     /// From a guardian: send that again with my session. It promises nothing.
     Challenge,
@@ -66,16 +66,16 @@ pub enum Body {
 
 /// A node's request to be fenced (rule 9).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Plea {
+pub struct FenceRequest {
     /// When it began. No later plea of this boot has the same.
     pub id: Time,
     /// Why it is made.
-    pub ground: Ground,
+    pub ground: FenceReason,
 }
 
 /// Why a node asks to be fenced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Ground {
+pub enum FenceReason {
     /// It cannot write its Lease.
     LostApi,
     /// Its kubelet does not answer.
@@ -86,7 +86,7 @@ pub enum Ground {
     Operator,
 }
 
-impl fmt::Display for Ground {
+impl fmt::Display for FenceReason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::LostApi => "it lost the API server",
@@ -100,7 +100,7 @@ impl fmt::Display for Ground {
 /// Why a packet changed nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Refusal {
+pub enum PacketRefusal {
     /// Too short, or not one of Belay's.
     Malformed,
     /// Longer than any packet of this version.

@@ -9,18 +9,18 @@
 pub mod agent;
 pub mod budget;
 pub mod choice;
+pub mod command;
+pub mod event;
 pub mod guardians;
-pub mod hindrance;
 pub mod ids;
 pub mod keeper;
 pub mod message;
 pub mod node;
-pub mod notice;
-pub mod order;
 pub mod proof;
 pub mod record;
 pub mod request;
 pub mod time;
+pub mod unarmed;
 pub mod wire;
 
 /// The version of the rules, the Lease record and the packets. An agent leaves a ward of any other

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::hindrance::Hindrance;
 use super::ids::{BootId, NodeName, NodeUid, Version};
-use super::record::{Record, Stance};
-use super::request::FenceRequest;
+use super::record::{NodeMode, Record};
+use super::request::OperatorRequest;
+use super::unarmed::UnarmedReason;
 
 /// One version of a Node.
 #[derive(Clone, Debug, PartialEq)]
@@ -38,7 +38,7 @@ pub struct Node {
     /// The annotation `fencing/enabled`.
     pub enabled: Option<Arc<str>>,
     /// An operator's request for a fence.
-    pub fence_request: Option<FenceRequest>,
+    pub fence_request: Option<OperatorRequest>,
     /// Its out-of-service taint.
     pub taint: Taint,
 }
@@ -103,18 +103,18 @@ impl Node {
     }
 
     /// Whether the config and the annotations let this node arm, or rehearse.
-    pub fn wish(&self, mode: Mode) -> Result<Stance, Hindrance> {
+    pub fn wish(&self, mode: Mode) -> Result<NodeMode, UnarmedReason> {
         // Any value but "true" disarms: a mistyped "false" must not leave a node armed during maintenance.
         if let Some(value) = self.enabled.as_ref().filter(|value| !value.eq_ignore_ascii_case("true")) {
-            return Err(Hindrance::Disabled(value.clone()));
+            return Err(UnarmedReason::Disabled(value.clone()));
         }
         match (mode, &self.mode) {
-            (_, Some(other)) if &**other != "taint" => Err(Hindrance::UnknownMode(other.clone())),
-            (Mode::Observe, None) if self.control_plane => Err(Hindrance::ObserveMode),
-            (Mode::Observe, _) => Ok(Stance::Rehearsing),
-            (Mode::Annotated, None) => Err(Hindrance::NotAnnotated),
-            (Mode::Taint, None) if self.control_plane => Err(Hindrance::ControlPlane),
-            (Mode::Annotated | Mode::Taint, _) => Ok(Stance::Armed),
+            (_, Some(other)) if &**other != "taint" => Err(UnarmedReason::UnknownMode(other.clone())),
+            (Mode::Observe, None) if self.control_plane => Err(UnarmedReason::ObserveMode),
+            (Mode::Observe, _) => Ok(NodeMode::Rehearsing),
+            (Mode::Annotated, None) => Err(UnarmedReason::NotAnnotated),
+            (Mode::Taint, None) if self.control_plane => Err(UnarmedReason::ControlPlane),
+            (Mode::Annotated | Mode::Taint, _) => Ok(NodeMode::Armed),
         }
     }
 }

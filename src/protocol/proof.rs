@@ -1,18 +1,18 @@
 //! When a ward is proven to be down (rule 7).
 
+use super::command::SentQuery;
 use super::ids::{NodeName, Version};
-use super::order::Inquiry;
 use super::record::Record;
 use super::time::{Time, with_drift};
 
 /// One version of a ward's Lease, and since when this guardian has known it.
 #[derive(Clone, Debug)]
-pub struct Sighting {
+pub struct SeenVersion {
     version: Version,
     since: Time,
 }
 
-impl Sighting {
+impl SeenVersion {
     /// The sighting after a read that showed `version` and had ended by `now`.
     pub fn after(last: Option<Self>, version: &Version, now: Time) -> Self {
         last.filter(|last| last.version == *version).unwrap_or_else(|| Self { version: version.clone(), since: now })
@@ -20,20 +20,20 @@ impl Sighting {
 
     /// From when a query counts. By then every permit is over that came from a write, or from
     /// guardians whom this version no longer names.
-    pub fn ripe_at(&self, record: &Record) -> Time {
-        self.since + record.timing.certain_death()
+    pub fn provable_at(&self, record: &Record) -> Time {
+        self.since + record.timing.fence_delay()
     }
 
     /// What the answers to one query show about `record`, which is the version sighted.
-    pub fn weigh(&self, record: &Record, inquiry: &Inquiry) -> Tally {
-        let counts = inquiry.ward == record.ward() && inquiry.sent >= self.ripe_at(record);
+    pub fn weigh(&self, record: &Record, inquiry: &SentQuery) -> Tally {
+        let counts = inquiry.ward == record.ward() && inquiry.sent >= self.provable_at(record);
         let mut tally = Tally { needed: record.guardians.attestations_needed(), ..Tally::default() };
         for guardian in record.guardians.iter() {
             let group = match inquiry.answers.iter().find(|answer| counts && answer.guardian == guardian.uid) {
                 // The round trip is taken off so that all attestations cover one and the same span:
                 // the `D` before the query was sent.
                 Some(answer) => match answer.silence.saturating_sub(with_drift(answer.round_trip)) {
-                    silence if silence >= record.timing.certain_death() => &mut tally.attested,
+                    silence if silence >= record.timing.fence_delay() => &mut tally.attested,
                     _ => &mut tally.denied,
                 },
                 None => &mut tally.absent,

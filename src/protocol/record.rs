@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::guardians::{Guardian, Guardians};
 use super::ids::{BootId, Epoch, NodeName, NodeUid, Version, Ward};
-use super::message::Ground;
+use super::message::FenceReason;
 use super::time::Timing;
 
 /// One version of a node's Lease.
@@ -87,7 +87,7 @@ pub enum State {
 
 /// What a running node can say of itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Stance {
+pub enum NodeMode {
     /// It keeps no permit.
     Unarmed,
     /// It keeps a permit, with no watchdog behind it.
@@ -116,7 +116,7 @@ pub struct Fence {
     pub at: String,
     /// The ground of its plea, if it asked to be fenced.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub requested: Option<Ground>,
+    pub requested: Option<FenceReason>,
     /// The guardian that made the proof.
     pub prover: NodeName,
     /// The guardians that attested.
@@ -147,11 +147,11 @@ impl Record {
     }
 
     /// What the node says of itself, or `None` once it is fenced.
-    pub fn stance(&self) -> Option<Stance> {
+    pub fn stance(&self) -> Option<NodeMode> {
         match self.state {
-            State::Unarmed if self.rehearsing => Some(Stance::Rehearsing),
-            State::Unarmed => Some(Stance::Unarmed),
-            State::Armed => Some(Stance::Armed),
+            State::Unarmed if self.rehearsing => Some(NodeMode::Rehearsing),
+            State::Unarmed => Some(NodeMode::Unarmed),
+            State::Armed => Some(NodeMode::Armed),
             State::Fenced => None,
         }
     }
@@ -159,7 +159,7 @@ impl Record {
     /// Whether guardians have, or may come to have, work to do for it.
     pub fn needs_guardians(&self) -> bool {
         match self.stance() {
-            Some(stance) => stance != Stance::Unarmed,
+            Some(stance) => stance != NodeMode::Unarmed,
             None => self.fence.as_ref().is_none_or(|fence| fence.outcome.is_none()),
         }
     }

@@ -14,9 +14,9 @@ use super::time::Time;
 
 /// The annotation's text: `BOOT-ID/UPTIME`. Any other is no request.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct FenceRequest(Arc<str>);
+pub struct OperatorRequest(Arc<str>);
 
-impl FenceRequest {
+impl OperatorRequest {
     /// How long one stands, if the Lease that it quotes was current.
     pub const LIFE: Duration = Duration::from_secs(60);
     /// The age at which a ward ignores one. The Lease that it quotes may have been a renewal old.
@@ -35,13 +35,13 @@ impl FenceRequest {
     }
 }
 
-impl From<&str> for FenceRequest {
+impl From<&str> for OperatorRequest {
     fn from(text: &str) -> Self {
         Self(text.into())
     }
 }
 
-impl fmt::Display for FenceRequest {
+impl fmt::Display for OperatorRequest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0)
     }
@@ -53,7 +53,7 @@ mod tests {
 
     #[test]
     fn only_a_recent_request_about_this_boot_stands() {
-        let stands = |text: &str| FenceRequest::from(text).stands(&"b1".into(), Time(0) + Duration::from_secs(100));
+        let stands = |text: &str| OperatorRequest::from(text).stands(&"b1".into(), Time(0) + Duration::from_secs(100));
         assert!(stands("b1/100") && stands("b1/30"));
         for text in ["b1/29", "b1/101", "b2/100", "b1", "b1/", "b1/-1", ""] {
             assert!(!stands(text), "{text}");

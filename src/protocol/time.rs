@@ -67,7 +67,7 @@ impl Timing {
     /// `D` (rule 5): a node is down this long after the start of its last permit. One `W` covers a
     /// keeper that stalls between its check and its feed. The other covers the feed that the kernel
     /// adds when a killed keeper's device closes.
-    pub fn certain_death(self) -> Duration {
+    pub fn fence_delay(self) -> Duration {
         with_drift(self.permit() + self.watchdog() * 2)
     }
 
@@ -104,7 +104,7 @@ mod tests {
 
     #[test]
     fn certain_death_is_the_permit_and_two_timeouts_and_drift() {
-        let lengths = [Timing::FAST, Timing::DEFAULT, Timing::PATIENT].map(|timing| timing.certain_death().as_millis());
+        let lengths = [Timing::FAST, Timing::DEFAULT, Timing::PATIENT].map(|timing| timing.fence_delay().as_millis());
         assert_eq!(lengths, [5_050, 30_300, 90_900]);
     }
 

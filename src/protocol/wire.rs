@@ -12,7 +12,7 @@ use sha2::{Digest, Sha256};
 
 use super::VERSION;
 use super::ids::{Session, Ward};
-use super::message::{Body, Ground, MOST_PATHS, Message, Plea, Refusal};
+use super::message::{Body, FenceReason, FenceRequest, MOST_PATHS, Message, PacketRefusal};
 use super::time::Time;
 
 /// No valid packet is longer.
@@ -22,7 +22,8 @@ pub const MOST_KEYS: usize = 4;
 
 const MAGIC: &[u8; 4] = b"BLAY";
 const TAG: usize = 16;
-const GROUNDS: [Ground; 4] = [Ground::LostApi, Ground::DeadKubelet, Ground::DeadRuntime, Ground::Operator];
+const GROUNDS: [FenceReason; 4] =
+    [FenceReason::LostApi, FenceReason::DeadKubelet, FenceReason::DeadRuntime, FenceReason::Operator];
 
 /// The cluster's shared secret.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -73,21 +74,21 @@ pub fn seal(message: &Message, keys: &[Key]) -> Option<Vec<u8>> {
 }
 
 /// Checks a packet's tags, and only then reads it.
-pub fn open(packet: &[u8], keys: &[Key]) -> Result<Message, Refusal> {
+pub fn open(packet: &[u8], keys: &[Key]) -> Result<Message, PacketRefusal> {
     if packet.len() > LONGEST_PACKET {
-        return Err(Refusal::Oversized);
+        return Err(PacketRefusal::Oversized);
     }
     let mut header = Reader(packet);
     if header.bytes() != Some(*MAGIC) {
-        return Err(Refusal::Malformed);
+        return Err(PacketRefusal::Malformed);
     }
-    let [version, tags] = header.bytes().ok_or(Refusal::Malformed)?;
+    let [version, tags] = header.bytes().ok_or(PacketRefusal::Malformed)?;
     if version != VERSION {
-        return Err(Refusal::UnknownVersion);
+        return Err(PacketRefusal::UnknownVersion);
     }
-    let content = header.0.len().checked_sub(usize::from(tags) * TAG).ok_or(Refusal::Malformed)?;
+    let content = header.0.len().checked_sub(usize::from(tags) * TAG).ok_or(PacketRefusal::Malformed)?;
     if usize::from(tags) > MOST_KEYS {
-        return Err(Refusal::Malformed);
+        return Err(PacketRefusal::Malformed);
     }
     let (content, tags) = header.0.split_at(content);
     let signed = &packet[..packet.len() - tags.len()];
@@ -96,9 +97,9 @@ pub fn open(packet: &[u8], keys: &[Key]) -> Result<Message, Refusal> {
         tags.chunks(TAG).any(|tag| mac.clone().verify_truncated_left(tag).is_ok())
     });
     if !genuine {
-        return Err(Refusal::Forged);
+        return Err(PacketRefusal::Forged);
     }
-    Reader(content).message().ok_or(Refusal::Malformed)
+    Reader(content).message().ok_or(PacketRefusal::Malformed)
 }
 
 fn write_body(out: &mut Vec<u8>, body: Body) {
@@ -151,7 +152,7 @@ impl<'a> Reader<'a> {
                     every_ms,
                     enlisted: flags & 1 != 0,
                     reliant: flags & 2 != 0,
-                    plea: ground.map(|&ground| Plea { id, ground }),
+                    plea: ground.map(|&ground| FenceRequest { id, ground }),
                 }
             }
             2 => Body::Challenge,

@@ -7,4 +7,5 @@ pub mod netns;
 pub mod priority;
 pub mod process;
 pub mod socket;
+pub mod unix_listener;
 pub mod watchdog;

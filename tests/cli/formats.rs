@@ -1,7 +1,7 @@
 //! What version 1 of the socket's formats looks like. A later release may add fields, and must keep all of these.
 
-use belay::fencing::status::Status;
 use belay::peers::{Code, Event, Request};
+use belay::status::Status;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};

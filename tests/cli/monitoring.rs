@@ -19,7 +19,7 @@ fn metrics_in(text: &str) -> BTreeSet<&str> {
 }
 
 fn scrape() -> String {
-    belay::health::metrics::render(&serde_json::from_str(STATUS).unwrap())
+    belay::status::metrics::render(&serde_json::from_str(STATUS).unwrap())
 }
 
 #[test]

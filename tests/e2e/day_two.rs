@@ -2,8 +2,8 @@
 
 use serde_json::Value;
 
-use crate::lab::tools::{printed_path, script};
-use crate::lab::{
+use lab::tools::{printed_path, script};
+use lab::{
     Kind, Lab, NAMESPACE, OUT_OF_SERVICE, Output, Run, Traffic, eventually, holds_for, items, repo, secs, static_binary,
 };
 
@@ -47,13 +47,13 @@ fn check_install_fail_over_and_uninstall_with_helm() {
     helm(&lab, &["uninstall", "belay"]);
     eventually("Belay's pods are gone", secs(120), || lab.list(Kind::POD, NAMESPACE).is_empty());
     await_nodes(&lab, "n1 stopped unarmed blocked Stopping; n2 stopped unarmed blocked Stopping");
-    holds_for("no watchdog runs", secs(2), || lab.nodes().iter().all(|node| node.is_on() && !node.dog().running));
+    holds_for("no watchdog runs", secs(2), || lab.nodes().iter().all(|node| node.is_on() && !node.watchdog().running));
     assert_eq!((resets("n1"), resets("n2")), (before.0, before.1 + 1));
     lab.kubectl(&["delete", "--ignore-not-found", "--wait=false", "-k", repo("daemonset").to_str().unwrap()]).ok();
 }
 
 fn before_the_rollout(lab: &Lab) {
-    let opens = lab.node("n1").dog().opens;
+    let opens = lab.node("n1").watchdog().opens;
     check(
         lab,
         CONFIG,
@@ -63,7 +63,7 @@ fn before_the_rollout(lab: &Lab) {
     let narrow = CONFIG.replace("10.244.0.0/16", "10.244.1.0/24").replace("172.20.0.0/16", "10.77.0.0/24");
     check(lab, &narrow, 1, &["covers this node's 10.77.0.11 on eth0", "n2 (10.77.0.12)", "leaves out the pods of n2"]);
     check(lab, &CONFIG.replace("eth1,", "eth1, mtu: 9100,"), 1, &["needs MTU 9100", "fix: raise that on the node"]);
-    assert_eq!(lab.node("n1").dog().opens, opens, "the check opened the watchdog");
+    assert_eq!(lab.node("n1").watchdog().opens, opens, "the check opened the watchdog");
     await_nodes(lab, "n1 none - blocked NoAgent; n2 none - blocked NoAgent");
     assert!(belay(lab, "nodes n9", "").stderr.contains("there is no node n9"));
 }

@@ -5,8 +5,8 @@
 use serde_json::{Value, json};
 
 use crate::groups_lab::spec;
-use crate::lab::{Kind, Lab, eventually, items, secs};
 use crate::workload::{Tenant, WAIT, column, example, pod_from, service, with};
+use lab::{Kind, Lab, eventually, items, secs};
 
 /// Installs a definition for the example's kind that takes any fields, and creates the example.
 fn create_custom(tenant: &Tenant, object: &Value) -> Value {

@@ -1,6 +1,6 @@
 //! The cluster that the tests of groups and planes share.
 
-use crate::lab::Spec;
+use lab::Spec;
 
 const CONFIG: &str = r#"
 podCIDRs: [10.244.0.0/16]

@@ -8,9 +8,9 @@ use std::process::Command;
 use serde_json::json;
 
 use crate::groups_lab::spec;
-use crate::lab::{Lab, Run, WITNESS, eventually, repo, secs, tools};
 use crate::planes::{link, start, trust};
 use crate::workload::{Tenant, bare_pod};
+use lab::{Lab, Run, WITNESS, eventually, repo, secs, tools};
 
 const PODS: [&str; 3] = ["p0", "p1", "p2"];
 /// The size of the array in `allreduce.c`.

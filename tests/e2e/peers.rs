@@ -5,8 +5,8 @@ use std::net::IpAddr;
 use serde_json::{Value, json};
 
 use crate::groups_lab::spec;
-use crate::lab::{Kind, Lab, eventually, items, secs};
 use crate::workload::{Tenant, bare_pod, column, example, service, statefulset, with};
+use lab::{Kind, Lab, eventually, items, secs};
 
 const TRAIN: [&str; 3] = ["train-0", "train-1", "train-2"];
 

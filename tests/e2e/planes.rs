@@ -8,8 +8,8 @@ use std::net::IpAddr;
 use serde_json::{Value, json};
 
 use crate::groups_lab::spec;
-use crate::lab::{Kind, Lab, holds_for, items, secs, tools};
 use crate::workload::{Tenant, bare_pod, service, with};
+use lab::{Kind, Lab, holds_for, items, secs, tools};
 
 /// Creates the Service, and the pods `p0`, `p1` and so on, on the given nodes. Each waits for all, with `flags`.
 pub fn start(tenant: &Tenant, nodes: &[&str], flags: &str, more: &Value) {
@@ -138,7 +138,7 @@ fn preflight_names_the_plane_and_the_pods_of_an_mtu_mismatch_or_a_duplicate_addr
         }
         // Once one has failed, the other has nobody to differ from.
         let told = |pod: &&str| tenant.log(pod).contains(&format!("belay: {cause}"));
-        let first = crate::lab::eventually(cause, secs(180), || ["p0", "p1"].into_iter().find(told));
+        let first = lab::eventually(cause, secs(180), || ["p0", "p1"].into_iter().find(told));
         tenant.fails(first, cause);
     }
 }

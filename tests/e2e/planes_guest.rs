@@ -13,7 +13,7 @@ use belay::nic::Fault;
 use net::*;
 
 use crate::groups_lab::spec;
-use crate::lab::{GuestSpec, Lab};
+use lab::{GuestSpec, Lab};
 
 const IN_GUEST: &str = "/etc/in-guest";
 const IPVLAN: &str = "name: data, mode: ipvlan, parent: eth1, subnet: [172.20.0.0/16, fd00:20::/64]";

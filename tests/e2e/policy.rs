@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::groups_lab::spec;
-use crate::lab::{BUSYBOX, Kind, Lab, NAMESPACE, OUT_OF_SERVICE, Run, eventually, secs};
+use lab::{BUSYBOX, Kind, Lab, NAMESPACE, OUT_OF_SERVICE, Run, eventually, secs};
 
 const ADDED: &str = "2026-01-02T03:04:05Z";
 

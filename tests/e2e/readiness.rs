@@ -3,9 +3,9 @@
 use serde_json::{Value, json};
 
 use crate::groups_lab::spec;
-use crate::lab::{Kind, Lab, NAMESPACE, Net, Signal, condition, eventually, holds_for, items, secs};
 use crate::planes::{link, trust};
 use crate::workload::{Tenant, example, pod_from, set_flags, with};
+use lab::{Kind, Lab, NAMESPACE, Net, Signal, condition, eventually, holds_for, items, secs};
 
 pub const GATE: &str = "belay.dev/network-ready";
 

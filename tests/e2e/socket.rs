@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use crate::groups_lab::spec;
-use crate::lab::{Kind, Lab, Node, eventually, secs};
 use crate::workload::{Tenant, bare_pod, column, example, service, with};
+use lab::{Kind, Lab, Node, eventually, secs};
 
 /// Runs a script on the pod's node as root, in the pod's cgroup, which is all that tells the agent who calls. The
 /// pod's image has no curl. In the script, `call` is curl on the agent's socket.

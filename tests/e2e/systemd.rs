@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use crate::lab::{
+use crate::workload::{Tenant, bare_pod, column, service};
+use lab::{
     Kind, Lab, Node, NodeSpec, OUT_OF_SERVICE, Run, Signal, Spec, Watchdog, eventually, holds_for, items, repo, secs,
     tools,
 };
-use crate::workload::{Tenant, bare_pod, column, service};
 
 const CONFIG: &str = r#"
 podCIDRs: [10.244.0.0/16]
@@ -60,7 +60,7 @@ impl Machine<'_> {
         self.write("/etc/belay/config.yaml", CONFIG);
         assert_eq!(self.sh(&format!("systemctl is-enabled {BOTH} || true")), "disabled\ndisabled");
         assert_eq!(self.activity(), "inactive\ninactive");
-        assert_eq!(self.node.dog().opens, 0);
+        assert_eq!(self.node.watchdog().opens, 0);
         assert_eq!(self.lab.belay_pod(NODE), None);
         let verify = "mount -t tmpfs tmpfs /tmp; systemd-analyze verify --man=no belay-{agent,keeper}.service 2>&1";
         let verified = self.sh(&format!("unshare --mount bash -ec '{verify}'"));
@@ -130,9 +130,9 @@ impl Machine<'_> {
         let epoch = self.record(NODE)["epoch"].clone();
         // More often than systemd's default limit allows.
         for _ in 0..6 {
-            let (keeper, opens) = (self.node.keeper().unwrap(), self.node.dog().opens);
+            let (keeper, opens) = (self.node.keeper().unwrap(), self.node.watchdog().opens);
             keeper.signal(Signal::SIGKILL);
-            eventually("a new keeper takes the watchdog", secs(30), || self.node.dog().opens > opens);
+            eventually("a new keeper takes the watchdog", secs(30), || self.node.watchdog().opens > opens);
         }
         let agent = self.node.agent().unwrap();
         agent.signal(Signal::SIGKILL);
@@ -185,7 +185,7 @@ impl Machine<'_> {
             trial.stderr.contains("failed calling webhook")
         });
         self.systemctl(&format!("--no-block stop {BOTH}"));
-        eventually("the watchdog stops", secs(60), || !self.node.dog().running);
+        eventually("the watchdog stops", secs(60), || !self.node.watchdog().running);
         holds_for("the write fails", secs(1), || self.annotation() == "armed");
         self.lab.delete(Kind::WEBHOOKS, "dead");
         self.systemctl(&format!("stop {BOTH}"));
@@ -199,7 +199,7 @@ impl Machine<'_> {
         let defaults = self.sh("cat /etc/default/belay");
         self.write("/etc/default/belay", "NODE_NAME=renamed\nBELAY_AGENT_ARGS=--settle-timeout 1s");
         self.node.agent().unwrap().signal(Signal::SIGKILL);
-        eventually("the watchdog stops", secs(60), || !self.node.dog().running);
+        eventually("the watchdog stops", secs(60), || !self.node.watchdog().running);
         self.assert_disarmed();
         self.write("/etc/default/belay", &defaults);
         self.systemctl("restart belay-agent");
@@ -215,7 +215,7 @@ impl Machine<'_> {
         });
         self.stays_armed(2);
         self.lab.heal(NODE);
-        eventually("the watchdog stops", secs(60), || !self.node.dog().running);
+        eventually("the watchdog stops", secs(60), || !self.node.watchdog().running);
         self.assert_disarmed();
         self.write("/etc/default/belay", &defaults);
         self.systemctl("restart belay-agent");
@@ -318,10 +318,10 @@ impl Machine<'_> {
         self.node.set_watchdog(Watchdog::Normal);
         self.await_armed();
 
-        let opens = self.node.dog().opens;
+        let opens = self.node.watchdog().opens;
         let removal = self.node.systemd_sh("timeout 120 dpkg --remove belay");
         assert!(!removal.success() && removal.stderr.contains("nowayout"), "{removal:?}");
-        eventually("a new keeper takes the watchdog", secs(30), || self.node.dog().opens > opens);
+        eventually("a new keeper takes the watchdog", secs(30), || self.node.watchdog().opens > opens);
         assert_eq!(self.record(NODE)["state"], "Unarmed");
         self.systemctl("start belay-agent");
         self.await_armed();
@@ -407,7 +407,7 @@ impl Machine<'_> {
             let record = self.record(NODE);
             let armed = record["state"] == "Armed" && record["bootID"] == self.node.boot_id();
             let well = || self.status().is_some_and(|status| status["problems"] == json!([]));
-            (armed && self.node.dog().running && well() && self.activity() == "active\nactive")
+            (armed && self.node.watchdog().running && well() && self.activity() == "active\nactive")
                 .then_some(())
                 .ok_or_else(|| (record.to_string(), self.node.unit_log("belay-agent")))
         });
@@ -428,14 +428,14 @@ impl Machine<'_> {
     #[track_caller]
     fn stays_armed(&self, seconds: u64) {
         holds_for("the node stays armed", secs(seconds), || {
-            self.node.is_on() && self.node.dog().running && self.record(NODE)["state"] == "Armed"
+            self.node.is_on() && self.node.watchdog().running && self.record(NODE)["state"] == "Armed"
         });
     }
 
     #[track_caller]
     fn assert_disarmed(&self) {
         assert_eq!(self.record(NODE)["state"], "Unarmed");
-        assert!(self.node.is_on() && !self.node.dog().running, "{:?}", self.node.dog());
+        assert!(self.node.is_on() && !self.node.watchdog().running, "{:?}", self.node.watchdog());
     }
 
     #[track_caller]

@@ -7,7 +7,7 @@ use std::process::{Child, Command, Stdio};
 
 use serde_json::json;
 
-use crate::lab::{Output, Run, belay_image, eventually, image_name, repo, secs};
+use lab::{Output, Run, belay_image, eventually, image_name, repo, secs};
 
 const PROGRAMS: [&str; 5] = ["kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubelet", "kubectl"];
 

@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 
 use crate::groups_lab::spec;
-use crate::lab::{Kind, Lab, Run, Signal, condition, eventually, items, secs, static_binary};
 use crate::workload::{Tenant, WAIT, bare_pod, column, example, service, statefulset, with};
+use lab::{Kind, Lab, Run, Signal, condition, eventually, items, secs, static_binary};
 
 const GATE: &str = "kueue.x-k8s.io/topology";
 

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
-use crate::lab::{BUSYBOX, Kind, Lab, eventually, image_name, items, repo, secs};
+use lab::{BUSYBOX, Kind, Lab, eventually, image_name, items, repo, secs};
 
 /// The init container of every example.
 pub const WAIT: &str = "belay-wait";

@@ -5,14 +5,14 @@ use std::sync::Arc;
 
 use serde_json::json;
 
-use super::dog::Dog;
-use super::{DogState, Host, Kind, Lab, NAMESPACE, Watchdog, network, pki, static_binary};
+use super::watchdog::WatchdogDevice;
+use super::{Host, Kind, Lab, NAMESPACE, Watchdog, WatchdogState, network, pki, static_binary};
 
 /// One boot of such a node. It stays off once its watchdog has reset it.
 pub struct BareNode {
     /// Its namespaces.
     pub host: Arc<Host>,
-    dog: Arc<Dog>,
+    dog: Arc<WatchdogDevice>,
 }
 
 impl Lab {
@@ -26,7 +26,7 @@ impl Lab {
         ["lib", "log"].iter().for_each(|folder| fs::create_dir_all(dir.join(folder)).unwrap());
         let token = self.enter_node(&host, &host.furnish(&dir, &self.witness()));
         self.patch(Kind::NODE, host.name(), &json!({"metadata": {"labels": {"topology.kubernetes.io/zone": zone}}}));
-        let dog = Dog::new(Watchdog::Normal);
+        let dog = WatchdogDevice::new(Watchdog::Normal);
         dog.attach(&host, Watchdog::Normal, || {});
 
         let file = |name: &str, text: &str| {
@@ -69,7 +69,7 @@ impl BareNode {
     }
 
     /// The state of its watchdog.
-    pub fn dog(&self) -> DogState {
+    pub fn watchdog(&self) -> WatchdogState {
         self.dog.state()
     }
 }

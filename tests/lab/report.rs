@@ -22,7 +22,7 @@ impl Lab {
         let mut summary = String::new();
         for node in self.nodes() {
             let (name, power) = (node.name(), if node.is_on() { "on" } else { "off" });
-            let _ = writeln!(summary, "--- {name} is {power}: {:?}", node.dog());
+            let _ = writeln!(summary, "--- {name} is {power}: {:?}", node.watchdog());
             for pod in entries(&node.disk_path("log/pods")) {
                 for container in entries(&pod) {
                     let (pod, container) = (file_name(&pod), file_name(&container));

@@ -5,6 +5,7 @@ use super::{Lab, Watchdog};
 /// A cluster to boot. Tests that name the same spec share one.
 #[derive(Clone, Debug)]
 pub struct Spec {
+    #[expect(dead_code, reason = "it tells specs apart, through `Debug`")]
     pub(super) name: String,
     pub(super) nodes: Vec<NodeSpec>,
     pub(super) data_addresses: bool,

@@ -8,7 +8,7 @@ use super::{Output, Run};
 
 /// A path in the checkout, such as `examples/job.yaml`.
 pub fn repo(path: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).expect("the lab is in tests/lab").join(path)
 }
 
 /// The folder with Kubernetes, etcd, containerd and, under `cni`, the CNI plugins.

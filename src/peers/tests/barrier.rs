@@ -118,7 +118,7 @@ fn a_copied_left_over_or_unreadable_record_does_not_count() {
         world.pod("train-1").annotations.insert(ANNOTATION.into(), record);
         assert_eq!(world.waits("train-0"), "1 of 2; rank 1 yet to call belay wait");
     }
-    let ask = Ask { record: Some(Record::new(&world.pods[0], "a new sandbox")), ..world.ask("train-0") };
+    let ask = Ask { record: Some(PodRecord::new(&world.pods[0], "a new sandbox")), ..world.ask("train-0") };
     assert!(matches!(ask.judge(&world.roster("train-0").unwrap()), Ok(Verdict::Wait(_))));
 }
 

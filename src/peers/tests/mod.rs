@@ -11,7 +11,6 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 
 use super::barrier::{Ask, Quorum, Rule, Verdict};
-use super::record::{ANNOTATION, Record};
 use super::roster::{Roster, Seen, Workers};
 use super::spec::Spec;
 use super::{Refusal, Request, Table};
@@ -19,6 +18,7 @@ use crate::cluster::owners::{Controller, Owner};
 use crate::cluster::pods::{Pod, Stage};
 use crate::cluster::services::Slice;
 use crate::nic::Nic;
+use crate::node::record::{ANNOTATION, PodRecord};
 
 /// What the API holds of one Service, and what its pods ask. Pods are known by UID, which starts as their name.
 #[derive(Clone, Default)]
@@ -76,7 +76,7 @@ impl World {
             stage: Stage::Scheduled,
             ..Pod::default()
         };
-        let mut record = Record::new(&pod, "sandbox");
+        let mut record = PodRecord::new(&pod, "sandbox");
         let nic = Nic { interface: "data".into(), ips: vec![address(0xac14_0000)], mac: "02:00".into(), mtu: 1500 };
         record.planes.insert("data".into(), nic);
         pod.annotations.insert(ANNOTATION.into(), record.to_json());
@@ -99,9 +99,9 @@ impl World {
         pod.annotations.remove(ANNOTATION);
     }
 
-    fn edit_record(&mut self, uid: &str, change: impl FnOnce(&mut Record)) {
+    fn edit_record(&mut self, uid: &str, change: impl FnOnce(&mut PodRecord)) {
         let pod = self.pod(uid);
-        let mut record = Record::of(pod).unwrap();
+        let mut record = PodRecord::of(pod).unwrap();
         change(&mut record);
         pod.annotations.insert(ANNOTATION.into(), record.to_json());
     }

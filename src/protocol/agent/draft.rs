@@ -5,14 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::super::VERSION;
+use super::super::event::{FenceEvent, Kind};
 use super::super::guardians::Guardians;
-use super::super::hindrance::Hindrance;
 use super::super::ids::{Epoch, NodeUid, listed};
-use super::super::message::Ground;
+use super::super::message::FenceReason;
 use super::super::node::{Node, Taint};
-use super::super::notice::{Kind, Notice};
-use super::super::record::{Record, Stance, State};
+use super::super::record::{NodeMode, Record, State};
 use super::super::time::{Time, Timing};
+use super::super::unarmed::UnarmedReason;
 use super::intent::Intent;
 use super::{Agent, World};
 
@@ -22,11 +22,11 @@ const CLEAN_RUN: Duration = Duration::from_secs(600);
 /// The parts of the Lease that its owner keeps current. A write is due when they change.
 #[derive(Clone, PartialEq)]
 pub(super) struct Draft {
-    pub stance: Stance,
+    pub stance: NodeMode,
     pub guardians: Guardians,
     pub timing: Timing,
     /// `None` leaves the reason as it is.
-    why: Option<Hindrance>,
+    why: Option<UnarmedReason>,
     uid: NodeUid,
     zone: Option<Arc<str>>,
     addresses: Arc<[SocketAddr]>,
@@ -40,12 +40,12 @@ impl Draft {
         let settings = world.settings();
         let keep = intent == Intent::Keep;
         let (stance, why) = match intent {
-            Intent::Keep | Intent::Arm => (record.stance().unwrap_or(Stance::Unarmed), None),
-            Intent::Unarmed(why) => (Stance::Unarmed, Some(why)),
-            Intent::Rehearsing => (Stance::Rehearsing, Some(Hindrance::ObserveMode)),
-            Intent::Armed => (Stance::Armed, None),
+            Intent::Keep | Intent::Arm => (record.stance().unwrap_or(NodeMode::Unarmed), None),
+            Intent::Unarmed(why) => (NodeMode::Unarmed, Some(why)),
+            Intent::Rehearsing => (NodeMode::Rehearsing, Some(UnarmedReason::ObserveMode)),
+            Intent::Armed => (NodeMode::Armed, None),
         };
-        let armed = stance == Stance::Armed;
+        let armed = stance == NodeMode::Armed;
         // One change of guardians is settled and saved before the next is proposed.
         let changing = view.report.as_ref().is_none_or(|report| report.sets.len() > 1 || !report.saved);
         let chosen = view.chosen.clone().filter(|chosen| !(armed && (keep || changing || chosen.is_empty())));
@@ -67,12 +67,12 @@ impl Draft {
     }
 
     pub fn apply(&self, old: &Record, now: Time) -> Record {
-        let armed = self.stance == Stance::Armed;
+        let armed = self.stance == NodeMode::Armed;
         Record {
             uptime: now.uptime(),
             state: if armed { State::Armed } else { State::Unarmed },
-            rehearsing: self.stance == Stance::Rehearsing,
-            why: self.why.as_ref().map(Hindrance::why).or_else(|| old.why.clone()).filter(|_| !armed),
+            rehearsing: self.stance == NodeMode::Rehearsing,
+            why: self.why.as_ref().map(UnarmedReason::why).or_else(|| old.why.clone()).filter(|_| !armed),
             epoch: Epoch(old.epoch.0.wrapping_add((armed && old.state != State::Armed).into())),
             timing: self.timing,
             guardians: self.guardians.clone(),
@@ -90,14 +90,14 @@ impl Draft {
     /// Tells operators what the write of this draft over `old` changed.
     pub fn announce<W: World>(&self, agent: &Agent<W>, old: &Record) {
         let (kind, message) = match (&self.why, old.state) {
-            (None, State::Unarmed) if self.stance == Stance::Armed => (Kind::Armed, self.arming(agent)),
+            (None, State::Unarmed) if self.stance == NodeMode::Armed => (Kind::Armed, self.arming(agent)),
             (Some(why), _) if why.is_fault() && old.why.as_ref().is_none_or(|old| old.reason != why.reason()) => {
                 (Kind::CannotArm, format!("{}: {why}", why.reason()))
             }
             (Some(why), State::Armed) => (Kind::Disarmed, format!("{}: {why}", why.reason())),
             _ => return,
         };
-        agent.world.announce(Notice::about(old, kind, old.counter, message));
+        agent.world.announce(FenceEvent::about(old, kind, old.counter, message));
     }
 
     fn arming<W: World>(&self, agent: &Agent<W>) -> String {
@@ -106,7 +106,7 @@ impl Draft {
         let mut message = format!("permit {permit:?}, watchdog {watchdog:?}, guardians {guardians}");
         let asked = agent.world.settings().terms.timing.watchdog();
         if watchdog != asked {
-            let taint = self.timing.certain_death();
+            let taint = self.timing.fence_delay();
             message += &format!("; the device rounded its timeout from {asked:?}, so a taint takes {taint:.1?}");
         }
         if agent.report().is_some_and(|report| report.unstoppable) {
@@ -122,14 +122,14 @@ pub(super) fn first_record<W: World>(
     uid: &NodeUid,
     node: Option<&Node>,
     old: Option<&Record>,
-    last_words: Option<String>,
+    reset_reason: Option<String>,
 ) -> Record {
     let old = old.filter(|old| old.uid == *uid);
     let fence = old.and_then(|old| old.fence.clone());
     let fenced = fence.as_ref().filter(|_| old.is_some_and(|old| old.state == State::Fenced));
-    let strike = fenced.is_some_and(|fence| fence.requested != Some(Ground::Operator));
+    let strike = fenced.is_some_and(|fence| fence.requested != Some(FenceReason::Operator));
     let last_reset = old.filter(|old| old.state != State::Unarmed).map(|_| {
-        let cause = last_words.as_deref().unwrap_or("it left no note, as after a crash, a hang or a power cut");
+        let cause = reset_reason.as_deref().unwrap_or("it left no note, as after a crash, a hang or a power cut");
         let sequel = fenced.map_or("It was not fenced".into(), |fence| format!("It was fenced: {}", fence.story()));
         format!("the last boot ended while armed: {cause}. {sequel}").into()
     });
@@ -142,7 +142,7 @@ pub(super) fn first_record<W: World>(
         boot: agent.me.boot.clone(),
         state: State::Unarmed,
         rehearsing: false,
-        why: Some(Hindrance::Starting.why()),
+        why: Some(UnarmedReason::Starting.why()),
         epoch: old.map(|old| old.epoch).unwrap_or_default(),
         timing: agent.world.settings().terms.timing,
         addresses: agent.world.endpoints(node.map_or(&[], |node| &node.addresses)),

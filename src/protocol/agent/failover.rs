@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use futures::{StreamExt, stream};
 
+use super::super::event::{FenceEvent, Kind};
 use super::super::ids::Version;
 use super::super::node::{DoomedPod, Edit, Node, Taint};
-use super::super::notice::{Kind, Notice};
 use super::super::record::{Fence, Lease, Outcome, Record};
 use super::prove::Next;
-use super::{Agent, Api, PATIENCE, Setback, World};
+use super::{Agent, Api, ApiFailure, PATIENCE, World};
 
 const DELETES_AT_ONCE: usize = 8;
 
@@ -18,7 +18,7 @@ impl<W: World> Agent<W> {
     /// Carries a `Fenced` Lease one step on. `reported` is the version whose notices have been given.
     pub(super) async fn fail_over(&self, lease: &Lease, record: &Record, reported: &mut Option<Version>) -> Api<Next> {
         let Some(fence) = &record.fence else { return Ok(Next::Done) };
-        let announce = |kind, message: String| self.world.announce(Notice::about(record, kind, 0, message));
+        let announce = |kind, message: String| self.world.announce(FenceEvent::about(record, kind, 0, message));
         let node = self.same_boot(record).await?;
         let news = reported.replace(lease.version.clone()).as_ref() != Some(&lease.version);
         if news {
@@ -63,7 +63,7 @@ impl<W: World> Agent<W> {
         // Only a list made while the taint stood is safe: a later one could hold a new boot's pods.
         match self.same_boot(record).await? {
             Some(node) if node.taint == ours => {}
-            Some(_) => return Err(Setback::Conflict),
+            Some(_) => return Err(ApiFailure::Conflict),
             None => return Ok(Outcome::Superseded),
         }
         // One pod that cannot be deleted must not keep the others.

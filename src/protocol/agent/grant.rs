@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use super::super::budget::{Ledger, Slot, Standstill};
+use super::super::budget::{BudgetSlots, Slot, Standstill};
+use super::super::command::Order;
+use super::super::event::{FenceEvent, Kind};
 use super::super::ids::Ward;
-use super::super::message::{Ground, Plea};
-use super::super::notice::{Kind, Notice};
-use super::super::order::Order;
-use super::super::record::{Record, Stance};
-use super::{Agent, Api, Setback, World};
+use super::super::message::{FenceReason, FenceRequest};
+use super::super::record::{NodeMode, Record};
+use super::{Agent, Api, ApiFailure, World};
 
 const LOOK_EVERY: Duration = Duration::from_secs(2);
 
@@ -22,7 +22,7 @@ enum Verdict {
 
 impl<W: World> Agent<W> {
     /// Returns when the ward no longer makes this plea.
-    pub(super) async fn judge(&self, ward: &Ward, plea: Plea) {
+    pub(super) async fn judge(&self, ward: &Ward, plea: FenceRequest) {
         let session = self.report().map(|report| report.session);
         let (mut standstill, mut verdict) = (Standstill::default(), Verdict::Undecided);
         while self.report().is_some_and(|report| {
@@ -33,20 +33,26 @@ impl<W: World> Agent<W> {
             if verdict != Verdict::Upheld && self.view().writes.failing_since.is_none() {
                 match self.weigh_plea(ward, plea, &mut standstill, verdict).await {
                     Ok(new) => verdict = new,
-                    Err(Setback::Conflict) => {}
-                    Err(Setback::Unknown(_)) => standstill = Standstill::default(),
+                    Err(ApiFailure::Conflict) => {}
+                    Err(ApiFailure::Unknown(_)) => standstill = Standstill::default(),
                 }
             }
             self.sleep(LOOK_EVERY).await;
         }
     }
 
-    async fn weigh_plea(&self, ward: &Ward, plea: Plea, standstill: &mut Standstill, last: Verdict) -> Api<Verdict> {
+    async fn weigh_plea(
+        &self,
+        ward: &Ward,
+        plea: FenceRequest,
+        standstill: &mut Standstill,
+        last: Verdict,
+    ) -> Api<Verdict> {
         let founded = match plea.ground {
-            Ground::Operator => true,
-            Ground::DeadRuntime => self.world.node(&ward.name).await?.is_some_and(|node| node.runtime_down),
+            FenceReason::Operator => true,
+            FenceReason::DeadRuntime => self.world.node(&ward.name).await?.is_some_and(|node| node.runtime_down),
             // The ward's own word is not enough: its agent may only have a bad credential.
-            Ground::LostApi | Ground::DeadKubelet => {
+            FenceReason::LostApi | FenceReason::DeadKubelet => {
                 let writes = self.view().writes;
                 let version = self.world.kubelet_lease(&ward.name).await?;
                 standstill.observe(version, writes, self.world.now())
@@ -59,16 +65,16 @@ impl<W: World> Agent<W> {
         let Some(record) = record.filter(|record| record.boot == ward.boot && self.is_guardian_of(record)) else {
             return Ok(Verdict::Undecided);
         };
-        let announce = |kind, message| self.world.announce(Notice::about(&record, kind, plea.id.0, message));
+        let announce = |kind, message| self.world.announce(FenceEvent::about(&record, kind, plea.id.0, message));
         let ground = plea.ground;
         match record.stance() {
-            Some(Stance::Rehearsing) => {
+            Some(NodeMode::Rehearsing) => {
                 announce(
                     Kind::WouldFence,
                     format!("armed, and within the budget, this node would have been fenced: {ground}"),
                 );
             }
-            Some(Stance::Armed) => match self.take_slot(&record, plea).await? {
+            Some(NodeMode::Armed) => match self.take_slot(&record, plea).await? {
                 Ok(()) => {
                     if self.tell(Order::Grant { ward: ward.clone(), plea: plea.id }).await.is_none() {
                         return Ok(Verdict::Undecided);
@@ -87,13 +93,13 @@ impl<W: World> Agent<W> {
                     return Ok(Verdict::NoSlot);
                 }
             },
-            Some(Stance::Unarmed) | None => return Ok(Verdict::Undecided),
+            Some(NodeMode::Unarmed) | None => return Ok(Verdict::Undecided),
         }
         Ok(Verdict::Upheld)
     }
 
     /// Takes a slot for this plea, or gives the limit that is reached.
-    async fn take_slot(&self, record: &Record, plea: Plea) -> Api<Result<(), u32>> {
+    async fn take_slot(&self, record: &Record, plea: FenceRequest) -> Api<Result<(), u32>> {
         let slot = Slot { node: record.node.clone(), uid: record.uid.clone(), boot: record.boot.clone(), plea };
         let mut ledger = self.world.ledger().await?;
         if ledger.slots.contains(&slot) {
@@ -113,7 +119,7 @@ impl<W: World> Agent<W> {
     }
 
     /// A deleted Node never rejoins to give its slot back. Each look checks a few, in turn.
-    async fn forget_deleted_nodes(&self, ledger: &mut Ledger) -> Api<()> {
+    async fn forget_deleted_nodes(&self, ledger: &mut BudgetSlots) -> Api<()> {
         const AT_ONCE: usize = 4;
         let turn = (self.world.now().0 / LOOK_EVERY.as_nanos() as u64) as usize * AT_ONCE;
         let count = ledger.slots.len();

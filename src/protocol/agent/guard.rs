@@ -12,9 +12,9 @@ use futures::StreamExt;
 use futures::future::{Either, join, select};
 use futures::stream::FuturesUnordered;
 
+use super::super::command::{Report, WardStatus};
 use super::super::ids::{NodeName, Ward};
-use super::super::message::Plea;
-use super::super::order::{Heard, Report};
+use super::super::message::FenceRequest;
 use super::super::time::{Backoff, Time};
 use super::{Agent, PATIENCE, World};
 
@@ -25,7 +25,7 @@ const FIRST_LOOK_AT_STRANGER: Duration = Duration::from_secs(16);
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 enum Case {
     Silence(NodeName),
-    Plea(Ward),
+    FenceRequest(Ward),
 }
 
 impl<W: World> Agent<W> {
@@ -47,7 +47,7 @@ impl<W: World> Agent<W> {
             }
             let Some(report) = self.report().filter(|report| report.identity.is_some()) else { continue };
             looked.retain(|ward, _| report.heard(ward).is_some_and(|heard| report.now >= heard.missed_at()));
-            let mut start = |case: Case, plea: Option<Plea>| {
+            let mut start = |case: Case, plea: Option<FenceRequest>| {
                 let new = open.insert(case.clone());
                 if new {
                     work.push(self.handle(case, plea));
@@ -63,16 +63,16 @@ impl<W: World> Agent<W> {
                         looked.insert(heard.ward.clone(), report.now);
                     }
                 } else if heard.plea.is_some() && heard.enlisted && report.now < heard.missed_at() {
-                    start(Case::Plea(heard.ward.clone()), heard.plea);
+                    start(Case::FenceRequest(heard.ward.clone()), heard.plea);
                 }
             }
         }
     }
 
-    async fn handle(&self, case: Case, plea: Option<Plea>) -> Case {
+    async fn handle(&self, case: Case, plea: Option<FenceRequest>) -> Case {
         match (&case, plea) {
-            (Case::Plea(ward), Some(plea)) => self.judge(ward, plea).await,
-            (Case::Plea(_), None) => {}
+            (Case::FenceRequest(ward), Some(plea)) => self.judge(ward, plea).await,
+            (Case::FenceRequest(_), None) => {}
             (Case::Silence(name), _) => self.attend(name).await,
         }
         case
@@ -98,7 +98,7 @@ impl<W: World> Agent<W> {
 
 /// A write that the ward sent before it went silent may land late and name this guardian after all.
 /// So a Lease that gave no work is read again each time the silence has grown fourfold.
-fn worth_a_look(heard: &Heard, report: &Report, looked: Option<&Time>) -> bool {
+fn worth_a_look(heard: &WardStatus, report: &Report, looked: Option<&Time>) -> bool {
     let due = match looked {
         Some(looked) => heard.answered + looked.since(heard.answered) * 4,
         None if heard.enlisted => heard.missed_at(),

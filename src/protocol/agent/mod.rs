@@ -35,15 +35,15 @@ use std::time::Duration;
 use futures::future::{join5, select};
 use tokio::sync::Notify;
 
-pub use self::world::{Api, Setback, Settings, Sight, World};
+pub use self::world::{Api, ApiFailure, Settings, WatchedNode, World};
 use super::budget::Writes;
+use super::command::{Identity, Order, Report, WatchdogState};
 use super::guardians::Guardians;
-use super::hindrance::Hindrance;
 use super::ids::Ward;
 use super::node::Node;
-use super::order::{Duty, Identity, Order, Report};
-use super::record::{Record, Stance};
+use super::record::{NodeMode, Record};
 use super::time::Time;
+use super::unarmed::UnarmedReason;
 
 /// How often a Lease is renewed while its guardians answer.
 pub const RENEWAL: Duration = Duration::from_secs(10);
@@ -64,13 +64,13 @@ pub struct View {
     /// The keeper's last report, or `None` while it does not answer.
     pub report: Option<Rc<Report>>,
     /// The duty in the last report that came.
-    pub last_duty: Duty,
+    pub last_duty: WatchdogState,
     /// Since when the keeper has not answered.
     pub keeper_lost: Option<Time>,
     /// The agent's Node, once it is known to be this machine's and bears this boot's ID.
     pub node: Option<Arc<Node>>,
     /// What the config and the Node allow, once the Node has been read.
-    pub wish: Option<Result<Stance, Hindrance>>,
+    pub wish: Option<Result<NodeMode, UnarmedReason>>,
     /// The guardians that the Lease should name, once the scout has an opinion.
     pub chosen: Option<Guardians>,
     /// The last survey found no other agent.

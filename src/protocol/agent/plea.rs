@@ -5,10 +5,10 @@ use std::time::Duration;
 use futures::future::join3;
 
 use super::super::budget::Slot;
-use super::super::message::{Ground, Plea};
+use super::super::command::{Order, Report, WatchdogState};
+use super::super::event::{FenceEvent, Kind};
+use super::super::message::{FenceReason, FenceRequest};
 use super::super::node::{Edit, Node, Taint};
-use super::super::notice::{Kind, Notice};
-use super::super::order::{Duty, Order, Report};
 use super::super::time::Time;
 use super::{Agent, Api, PATIENCE, World};
 
@@ -46,15 +46,18 @@ impl<W: World> Agent<W> {
             let requested = node.as_ref().is_some_and(|node| self.is_requested(node));
             let runtime_down = node.is_some_and(|node| node.runtime_down);
             let grounds = [
-                (Ground::Operator, requested),
-                (Ground::LostApi, failing.is_some_and(|since| now.since(since) >= LOST_API_FOR)),
+                (FenceReason::Operator, requested),
+                (FenceReason::LostApi, failing.is_some_and(|since| now.since(since) >= LOST_API_FOR)),
                 (
-                    Ground::DeadKubelet,
+                    FenceReason::DeadKubelet,
                     kubelet.lasted(settings.on_dead_kubelet && self.world.kubelet_down(), now, DEAD_KUBELET_FOR),
                 ),
-                (Ground::DeadRuntime, runtime.lasted(settings.on_dead_runtime && runtime_down, now, DEAD_RUNTIME_FOR)),
+                (
+                    FenceReason::DeadRuntime,
+                    runtime.lasted(settings.on_dead_runtime && runtime_down, now, DEAD_RUNTIME_FOR),
+                ),
             ];
-            let may = !self.view().stopping && (report.duty == Duty::Armed || report.rehearsing);
+            let may = !self.view().stopping && (report.duty == WatchdogState::Armed || report.rehearsing);
             let ground = grounds.into_iter().find(|(_, holds)| may && *holds).map(|(ground, _)| ground);
             if let Some(old) = std::mem::replace(&mut made, ground).filter(|old| Some(*old) != ground) {
                 self.tell(Order::Withdraw(old)).await;
@@ -78,7 +81,7 @@ impl<W: World> Agent<W> {
                 "armed, this node would have reset: for {permit:?} neither guardians nor the API answered, \
                  or its keeper stalled for {watchdog:?}"
             );
-            self.world.announce(Notice::about(record, Kind::WouldReset, end.0, message));
+            self.world.announce(FenceEvent::about(record, Kind::WouldReset, end.0, message));
             *reported = new;
         }
     }
@@ -102,7 +105,7 @@ impl<W: World> Agent<W> {
         // A guardian's write for a plea that has ended can land until the API server gives up on it.
         const LATE_WRITE: Duration = Duration::from_secs(70);
         let now = self.world.now();
-        let (mut looks, mut pleaded) = (vec![now + LATE_WRITE, now], None::<Plea>);
+        let (mut looks, mut pleaded) = (vec![now + LATE_WRITE, now], None::<FenceRequest>);
         loop {
             self.next_pulse().await;
             let Some(report) = self.report() else { continue };
@@ -126,7 +129,7 @@ impl<W: World> Agent<W> {
         }
         // The report is taken after the read: a plea that has ended by then can never be granted.
         let Some(report) = self.tell(Order::Report).await else { return Ok(false) };
-        let live = |slot: &Slot| report.plea == Some(slot.plea) || matches!(report.duty, Duty::Halted(_));
+        let live = |slot: &Slot| report.plea == Some(slot.plea) || matches!(report.duty, WatchdogState::Halted(_));
         let keep = |slot: &&Slot| slot.node != self.me.name || (slot.boot == self.me.boot && live(slot));
         let slots: Vec<_> = ledger.slots.iter().filter(keep).cloned().collect();
         if slots.len() < ledger.slots.len() {

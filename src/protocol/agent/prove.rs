@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::super::command::Order;
+use super::super::event::{FenceEvent, Kind};
 use super::super::ids::{NodeName, Version, listed};
-use super::super::notice::{Kind, Notice};
-use super::super::order::Order;
-use super::super::proof::{Sighting, Tally};
-use super::super::record::{Fence, Lease, Record, Stance, State};
+use super::super::proof::{SeenVersion, Tally};
+use super::super::record::{Fence, Lease, NodeMode, Record, State};
 use super::super::time::Backoff;
-use super::{Agent, Api, PATIENCE, RENEWAL, Setback, World};
+use super::{Agent, Api, ApiFailure, PATIENCE, RENEWAL, World};
 
 /// How long a query waits for answers.
 const ANSWER_WITHIN: Duration = Duration::from_secs(2);
@@ -17,8 +17,8 @@ const ANSWER_WITHIN: Duration = Duration::from_secs(2);
 const UNPROVABLE_AFTER: u32 = 2;
 
 #[derive(Default)]
-struct Vigil {
-    sighting: Option<Sighting>,
+struct ProofTask {
+    sighting: Option<SeenVersion>,
     /// Queries in a row that too few guardians answered.
     lacking: u32,
     /// The Lease version under which someone else's taint was reported.
@@ -34,7 +34,7 @@ pub(super) enum Next {
 
 impl<W: World> Agent<W> {
     pub(super) async fn attend(&self, name: &NodeName) {
-        let (mut vigil, mut pause) = (Vigil::default(), Backoff::default());
+        let (mut vigil, mut pause) = (ProofTask::default(), Backoff::default());
         let (mut timing, mut ripe) = (self.world.settings().terms.timing, None);
         let mut conflicts = 0;
         loop {
@@ -44,8 +44,8 @@ impl<W: World> Agent<W> {
                     let Some(record) = lease.record.clone().filter(|record| self.is_guardian_of(record)) else {
                         return;
                     };
-                    let sighting = Sighting::after(vigil.sighting.take(), &lease.version, self.world.now());
-                    (timing, ripe) = (record.timing, Some(sighting.ripe_at(&record)));
+                    let sighting = SeenVersion::after(vigil.sighting.take(), &lease.version, self.world.now());
+                    (timing, ripe) = (record.timing, Some(sighting.provable_at(&record)));
                     vigil.sighting = Some(sighting.clone());
                     self.look(&lease, &record, &sighting, &mut vigil).await
                 }
@@ -59,7 +59,7 @@ impl<W: World> Agent<W> {
                     continue;
                 }
                 // Guardians race to the same writes, and the loser carries on from the winner's.
-                Err(Setback::Conflict) if conflicts < 3 => {
+                Err(ApiFailure::Conflict) if conflicts < 3 => {
                     conflicts += 1;
                     continue;
                 }
@@ -78,14 +78,14 @@ impl<W: World> Agent<W> {
         record.needs_guardians() && me.is_some_and(|me| record.guardians.includes(&me))
     }
 
-    async fn look(&self, lease: &Lease, record: &Record, sighting: &Sighting, vigil: &mut Vigil) -> Api<Next> {
+    async fn look(&self, lease: &Lease, record: &Record, sighting: &SeenVersion, vigil: &mut ProofTask) -> Api<Next> {
         let Some(stance) = record.stance() else { return self.fail_over(lease, record, &mut vigil.reported).await };
         let Some(report) = self.report() else { return Ok(Next::Later) };
         let heard = report.heard(&record.ward());
         if heard.is_some_and(|heard| report.now < heard.missed_at()) {
             return Ok(Next::Done);
         }
-        if self.world.now() < sighting.ripe_at(record) {
+        if self.world.now() < sighting.provable_at(record) {
             return Ok(Next::Later);
         }
         let Some(tally) = self.poll_guardians(record, sighting).await else { return Ok(Next::Later) };
@@ -98,17 +98,17 @@ impl<W: World> Agent<W> {
                 listed(&tally.attested),
                 listed(&tally.absent)
             );
-            self.world.announce(Notice::about(record, Kind::CannotProve, record.counter, message));
+            self.world.announce(FenceEvent::about(record, Kind::CannotProve, record.counter, message));
         }
         if !tally.proven() {
             return Ok(Next::Later);
         }
-        if stance == Stance::Rehearsing {
+        if stance == NodeMode::Rehearsing {
             let message = format!(
                 "armed, this node would have been tainted: it went silent; attested by {}",
                 listed(&tally.attested)
             );
-            self.world.announce(Notice::about(record, Kind::WouldFence, record.counter, message));
+            self.world.announce(FenceEvent::about(record, Kind::WouldFence, record.counter, message));
             return Ok(Next::Done);
         }
         self.write_fenced(lease, record, tally).await?;
@@ -116,7 +116,7 @@ impl<W: World> Agent<W> {
     }
 
     /// Sends one fresh query, and weighs its answers.
-    async fn poll_guardians(&self, record: &Record, sighting: &Sighting) -> Option<Tally> {
+    async fn poll_guardians(&self, record: &Record, sighting: &SeenVersion) -> Option<Tally> {
         let ward = record.ward();
         let mut report = self.tell(Order::Query { ward: ward.clone(), guardians: record.guardians.clone() }).await?;
         let mut pause = Backoff::default();

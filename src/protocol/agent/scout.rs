@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::super::choice::{Candidate, choose, cluster_size, ring_position, shortlist};
+use super::super::command::{Order, Report};
 use super::super::guardians::{Guardians, MOST_GUARDIANS};
 use super::super::ids::{NodeName, NodeUid, Ward};
-use super::super::order::{Order, Report};
 use super::super::record::State;
 use super::super::time::{Backoff, Time};
 use super::{Agent, World};

@@ -4,13 +4,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::super::hindrance::Hindrance;
+use super::super::event::{FenceEvent, Kind};
 use super::super::ids::NodeUid;
 use super::super::node::{Edit, Node, Taint};
-use super::super::notice::{Kind, Notice};
-use super::super::record::Stance;
+use super::super::record::NodeMode;
 use super::super::time::Backoff;
-use super::{Agent, Api, PATIENCE, Setback, Sight, World};
+use super::super::unarmed::UnarmedReason;
+use super::{Agent, Api, ApiFailure, PATIENCE, WatchedNode, World};
 
 impl<W: World> Agent<W> {
     pub(super) async fn keep_standing(&self) {
@@ -26,10 +26,10 @@ impl<W: World> Agent<W> {
 
     async fn review(&self, adopted: &mut Option<NodeUid>) -> Api<Progress> {
         let node = match self.world.own_node() {
-            Sight::Unknown => return Ok(Progress::Done),
-            Sight::Seen(node) if self.is_mine(&node, adopted) => node,
-            Sight::Seen(_) | Sight::Gone => {
-                self.stand(None, Err(Hindrance::NoNode));
+            WatchedNode::Unknown => return Ok(Progress::Done),
+            WatchedNode::Seen(node) if self.is_mine(&node, adopted) => node,
+            WatchedNode::Seen(_) | WatchedNode::Gone => {
+                self.stand(None, Err(UnarmedReason::NoNode));
                 return Ok(Progress::Done);
             }
         };
@@ -41,9 +41,9 @@ impl<W: World> Agent<W> {
         }
         let wish = match &node.taint {
             Taint::Ours(_) => return self.rejoin(node).await,
-            Taint::Foreign => Err(Hindrance::ForeignTaint),
+            Taint::Foreign => Err(UnarmedReason::ForeignTaint),
             // Until the kubelet reports this boot, no guardian would taint the node.
-            _ if node.kubelet_boot != node.agent_boot => Err(Hindrance::KubeletBehind),
+            _ if node.kubelet_boot != node.agent_boot => Err(UnarmedReason::KubeletBehind),
             _ => node.wish(self.world.settings().mode),
         };
         self.stand(Some(node.clone()), wish);
@@ -58,7 +58,7 @@ impl<W: World> Agent<W> {
         adopted.as_ref().is_none_or(|uid| *uid == node.uid) || node.kubelet_boot.as_ref() == Some(&self.me.boot)
     }
 
-    fn stand(&self, node: Option<Arc<Node>>, wish: Result<Stance, Hindrance>) {
+    fn stand(&self, node: Option<Arc<Node>>, wish: Result<NodeMode, UnarmedReason>) {
         let mut view = self.view.borrow_mut();
         (view.node, view.wish) = (node, Some(wish));
     }
@@ -66,7 +66,7 @@ impl<W: World> Agent<W> {
     /// Reads the Node afresh, and makes the edit that `decide` gives for it. True if it made one.
     pub(super) async fn edit_own(&self, node: &Node, decide: impl Fn(&Node) -> Option<Edit>) -> Api<bool> {
         let fresh =
-            self.world.node(&node.name).await?.filter(|fresh| fresh.uid == node.uid).ok_or(Setback::Conflict)?;
+            self.world.node(&node.name).await?.filter(|fresh| fresh.uid == node.uid).ok_or(ApiFailure::Conflict)?;
         match decide(&fresh) {
             Some(edit) => self.world.edit_node(&fresh, edit).await.map(|()| true),
             None => Ok(false),
@@ -75,7 +75,7 @@ impl<W: World> Agent<W> {
 
     async fn rejoin(&self, node: Arc<Node>) -> Api<Progress> {
         let wait_for = |what: &str| {
-            self.stand(Some(node.clone()), Err(Hindrance::Rejoining(what.into())));
+            self.stand(Some(node.clone()), Err(UnarmedReason::Rejoining(what.into())));
             Ok(Progress::Waiting)
         };
         let back = |node: &Node| node.ready && node.kubelet_boot.as_ref() == Some(&self.me.boot);
@@ -84,7 +84,7 @@ impl<W: World> Agent<W> {
         let record = match record {
             _ if node.taint == Taint::Ours(self.me.boot.clone()) => return wait_for("it has booted again"),
             Some(record) if limit > 0 && record.strikes >= limit => {
-                self.stand(Some(node), Err(Hindrance::FencedRepeatedly(record.strikes)));
+                self.stand(Some(node), Err(UnarmedReason::FencedRepeatedly(record.strikes)));
                 return Ok(Progress::Done);
             }
             Some(record) if back(&node) => record,
@@ -100,7 +100,7 @@ impl<W: World> Agent<W> {
         }
         if self.edit_own(&node, |fresh| (fresh.taint == node.taint && back(fresh)).then_some(Edit::Untaint)).await? {
             let message = "the node is back and its old pods are gone, so its taint is removed".into();
-            self.world.announce(Notice::about(&record, Kind::Rejoined, 0, message));
+            self.world.announce(FenceEvent::about(&record, Kind::Rejoined, 0, message));
         }
         Ok(Progress::Waiting)
     }

@@ -8,15 +8,15 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::super::command::{ArmParams, Order, Report, Step, WatchdogFaultKind, WatchdogState};
+use super::super::event::{FenceEvent, Kind};
 use super::super::guardians::Guardians;
-use super::super::hindrance::Hindrance;
-use super::super::notice::{Kind, Notice};
-use super::super::order::{Duty, FaultKind, Order, Report, Step, Terms};
-use super::super::record::{Lease, Record, Stance, State};
+use super::super::record::{Lease, NodeMode, Record, State};
 use super::super::time::{Backoff, Time};
+use super::super::unarmed::UnarmedReason;
 use super::draft::{self, Draft};
 use super::intent::{Facts, Intent, intent};
-use super::{Agent, Api, PATIENCE, RENEWAL, Setback, Sight, World};
+use super::{Agent, Api, ApiFailure, PATIENCE, RENEWAL, WatchedNode, World};
 
 pub(super) struct Tenure<'a, W> {
     agent: &'a Agent<W>,
@@ -33,7 +33,7 @@ pub(super) struct Tenure<'a, W> {
     rest: (Time, Duration),
     backoff: Backoff,
     /// The last arming that the device refused, and when to try again.
-    refused: Option<(Terms, Time)>,
+    refused: Option<(ArmParams, Time)>,
     draft: Option<Draft>,
 }
 
@@ -72,9 +72,11 @@ impl<W: World> Tenure<'_, W> {
         // A keeper that was armed when last seen may be restarting, and must still be told.
         let given_up = view.keeper_lost.is_some_and(|since| self.agent.world.now().since(since) > RENEWAL);
         match view.last_duty {
-            Duty::Armed | Duty::Starting | Duty::Stopping => self.free && given_up,
-            Duty::Halted(_) => self.free,
-            Duty::Idle | Duty::Held => self.free || view.record.as_ref().is_none_or(|r| r.state != State::Armed),
+            WatchdogState::Armed | WatchdogState::Starting | WatchdogState::Stopping => self.free && given_up,
+            WatchdogState::Halted(_) => self.free,
+            WatchdogState::Idle | WatchdogState::Held => {
+                self.free || view.record.as_ref().is_none_or(|r| r.state != State::Armed)
+            }
         }
     }
 
@@ -89,15 +91,15 @@ impl<W: World> Tenure<'_, W> {
 
     async fn attempt(&mut self) {
         let mut result = self.step().await;
-        if result == Err(Setback::Conflict) {
+        if result == Err(ApiFailure::Conflict) {
             self.lease = None;
             result = self.step().await;
         }
         let now = self.agent.world.now();
         match result {
             Ok(()) => {}
-            Err(Setback::Conflict) => self.lease = None,
-            Err(Setback::Unknown(cause)) => {
+            Err(ApiFailure::Conflict) => self.lease = None,
+            Err(ApiFailure::Unknown(cause)) => {
                 self.rest(Duration::from_millis(250), PATIENCE);
                 let mut view = self.agent.view.borrow_mut();
                 view.writes.failed(now);
@@ -110,7 +112,7 @@ impl<W: World> Tenure<'_, W> {
     fn interval(&self) -> Duration {
         let view = self.agent.view();
         match (view.report.as_deref(), view.record.as_deref()) {
-            (Some(report), _) if report.unanswered() && (report.duty == Duty::Armed || report.rehearsing) => {
+            (Some(report), _) if report.unanswered() && (report.duty == WatchdogState::Armed || report.rehearsing) => {
                 report.timing.permit() / 6
             }
             (None, Some(record)) if record.state == State::Armed => record.timing.permit() / 6,
@@ -135,11 +137,11 @@ impl<W: World> Tenure<'_, W> {
         if self.settled && !renewal && self.draft.as_ref() == Some(&draft) && self.keeper_agrees(&record, stance) {
             return Ok(());
         }
-        if draft.stance == Stance::Armed && (stance != Stance::Armed || draft.guardians != record.guardians) {
+        if draft.stance == NodeMode::Armed && (stance != NodeMode::Armed || draft.guardians != record.guardians) {
             match self.prepare(&draft.guardians).await {
                 Some(report) => draft.timing = report.timing,
-                None if stance == Stance::Armed => draft.guardians = record.guardians.clone(),
-                None => draft = Draft::new(self.agent, &record, Intent::Unarmed(Hindrance::Rearming), self.started),
+                None if stance == NodeMode::Armed => draft.guardians = record.guardians.clone(),
+                None => draft = Draft::new(self.agent, &record, Intent::Unarmed(UnarmedReason::Rearming), self.started),
             }
         }
         self.write(Some(&lease), draft.apply(&record, self.agent.world.now())).await?;
@@ -149,15 +151,15 @@ impl<W: World> Tenure<'_, W> {
     }
 
     /// Whether the keeper has heard of the last write. It may have been away then.
-    fn keeper_agrees(&self, record: &Record, stance: Stance) -> bool {
+    fn keeper_agrees(&self, record: &Record, stance: NodeMode) -> bool {
         self.agent.view().report.as_ref().is_none_or(|report| {
             report.sets == std::slice::from_ref(&record.guardians)
-                && report.rehearsing == (stance == Stance::Rehearsing)
-                && (stance == Stance::Armed || report.duty != Duty::Armed)
+                && report.rehearsing == (stance == NodeMode::Rehearsing)
+                && (stance == NodeMode::Armed || report.duty != WatchdogState::Armed)
         })
     }
 
-    fn intent(&mut self, record: &Record, stance: Stance) -> Intent {
+    fn intent(&mut self, record: &Record, stance: NodeMode) -> Intent {
         let (view, world) = (self.agent.view(), &self.agent.world);
         self.guarded = view.report.as_ref().and_then(|report| report.promised).unwrap_or_default().max(self.guarded);
         let settings = &world.settings();
@@ -165,7 +167,7 @@ impl<W: World> Tenure<'_, W> {
     }
 
     /// The intent, with the watchdog started if it calls for that.
-    async fn decide(&mut self, record: &Record, stance: Stance) -> Intent {
+    async fn decide(&mut self, record: &Record, stance: NodeMode) -> Intent {
         let intent = self.intent(record, stance);
         if intent != Intent::Arm {
             return intent;
@@ -175,15 +177,17 @@ impl<W: World> Tenure<'_, W> {
         if self.settled && !resting {
             let fault = self.order(Step::Arm(terms.clone())).await.and_then(|report| report.fault.clone());
             self.refused = fault.map(|fault| match fault.kind {
-                FaultKind::Missing | FaultKind::Busy => (terms, now + Duration::from_secs(5)),
+                WatchdogFaultKind::Missing | WatchdogFaultKind::Busy => (terms, now + Duration::from_secs(5)),
                 // Finding these out may start the device for a moment.
-                FaultKind::StopsOnClose | FaultKind::Unusable => (terms, now + Duration::from_secs(600)),
+                WatchdogFaultKind::StopsOnClose | WatchdogFaultKind::Unusable => {
+                    (terms, now + Duration::from_secs(600))
+                }
             });
         }
         match self.intent(record, stance) {
             Intent::Arm => {
                 let fault = self.agent.report().and_then(|report| report.fault.clone());
-                Intent::Unarmed(fault.map_or(Hindrance::Starting, Hindrance::Watchdog))
+                Intent::Unarmed(fault.map_or(UnarmedReason::Starting, UnarmedReason::Watchdog))
             }
             other => other,
         }
@@ -193,22 +197,22 @@ impl<W: World> Tenure<'_, W> {
     async fn prepare(&mut self, guardians: &Guardians) -> Option<Rc<Report>> {
         let report = self.order(Step::Propose(guardians.clone())).await?;
         let speaks_for_me = report.identity.as_ref().is_some_and(|identity| identity.ward == self.agent.me);
-        (report.duty == Duty::Armed && report.saved && speaks_for_me && report.sets.contains(guardians))
+        (report.duty == WatchdogState::Armed && report.saved && speaks_for_me && report.sets.contains(guardians))
             .then_some(report)
     }
 
     async fn write(&mut self, old: Option<&Lease>, record: Record) -> Api<()> {
         let (agent, timing) = (self.agent, record.timing);
-        let stance = record.stance().unwrap_or(Stance::Unarmed);
+        let stance = record.stance().unwrap_or(NodeMode::Unarmed);
         // An answer that comes later than this gives no permit, so a new connection is the better bet.
         let useful = timing.permit().saturating_sub(timing.watchdog());
-        let deadline = if stance == Stance::Unarmed { PATIENCE } else { useful.min(PATIENCE) };
+        let deadline = if stance == NodeMode::Unarmed { PATIENCE } else { useful.min(PATIENCE) };
         let kept = Arc::new(record.clone());
         self.settled = false;
-        self.free &= stance != Stance::Armed;
+        self.free &= stance != NodeMode::Armed;
         let sent = agent.world.now();
         let lease = agent.world.write_lease(old, record, deadline).await?;
-        (self.settled, self.free) = (true, stance != Stance::Armed);
+        (self.settled, self.free) = (true, stance != NodeMode::Armed);
         (self.rest, self.backoff) = Default::default();
         self.hold(lease, kept.clone());
         agent.view.borrow_mut().writes.succeeded(sent, agent.world.now());
@@ -241,24 +245,25 @@ impl<W: World> Tenure<'_, W> {
         // `Armed` is only ever written over a Lease about this boot. A Lease that cannot be read may be one.
         if lease.is_none() || old.is_some() {
             self.free = true;
-            let (stance, guardians, timing) = (Stance::Unarmed, Guardians::default(), world.settings().terms.timing);
+            let (stance, guardians, timing) = (NodeMode::Unarmed, Guardians::default(), world.settings().terms.timing);
             self.order(Step::Committed { sent: world.now(), stance, guardians, timing }).await;
         }
         let node = agent.view().node.clone().filter(|_| !(self.free && agent.view().stopping));
         // Only a write frees the keeper from a Lease that cannot be read, so that must not wait for a Node.
         // If another machine has taken the name, the Lease may be that one's.
-        let stuck = !self.free && matches!(world.own_node(), Sight::Gone);
+        let stuck = !self.free && matches!(world.own_node(), WatchedNode::Gone);
         let known = || Some(agent.report().filter(|_| stuck)?.identity.as_ref()?.uid.clone());
         let Some(uid) = node.as_ref().map(|node| node.uid.clone()).or_else(known) else {
             self.rest(Duration::from_millis(100), Duration::from_secs(1));
             return Ok(());
         };
-        let last_words = match old.as_ref().filter(|old| old.state != State::Unarmed) {
-            Some(old) => world.last_words(&old.boot).await,
+        let reset_reason = match old.as_ref().filter(|old| old.state != State::Unarmed) {
+            Some(old) => world.reset_reason(&old.boot).await,
             None => None,
         };
-        let record = draft::first_record(agent, &uid, node.as_deref(), old.as_deref(), last_words);
-        let notice = record.last_reset.as_ref().map(|why| Notice::about(&record, Kind::Rebooted, 0, why.to_string()));
+        let record = draft::first_record(agent, &uid, node.as_deref(), old.as_deref(), reset_reason);
+        let notice =
+            record.last_reset.as_ref().map(|why| FenceEvent::about(&record, Kind::Rebooted, 0, why.to_string()));
         self.write(lease.as_ref(), record).await?;
         notice.into_iter().for_each(|notice| world.announce(notice));
         Ok(())
@@ -268,7 +273,7 @@ impl<W: World> Tenure<'_, W> {
     async fn found_fenced(&mut self, record: &Record) {
         let message = "this boot was proven to be over, yet it runs: its watchdog did not fire, or the machine was \
                        paused; reboot it, and test the watchdog";
-        self.agent.world.announce(Notice::about(record, Kind::RunningWhileFenced, 0, message.into()));
+        self.agent.world.announce(FenceEvent::about(record, Kind::RunningWhileFenced, 0, message.into()));
         self.order(Step::FoundFenced).await;
         (self.lease, self.free) = (None, true);
         self.rest(RENEWAL, RENEWAL);

@@ -4,11 +4,11 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::super::budget::{Budget, Ledger, Slot};
+use super::super::budget::{Budget, BudgetSlots, Slot};
+use super::super::command::{ArmParams, Order, Report};
+use super::super::event::FenceEvent;
 use super::super::ids::{BootId, NodeName, NodeUid, Version};
 use super::super::node::{DoomedPod, Edit, Mode, Node};
-use super::super::notice::Notice;
-use super::super::order::{Order, Report, Terms};
 use super::super::record::{Lease, Record};
 use super::super::time::Time;
 
@@ -32,15 +32,15 @@ pub trait World {
     /// Whether the kubelet failed its last health check.
     fn kubelet_down(&self) -> bool;
     /// What the host has on record about the end of that earlier boot.
-    async fn last_words(&self, boot: &BootId) -> Option<String>;
+    async fn reset_reason(&self, boot: &BootId) -> Option<String>;
     /// Tells operators. It does not wait for the API.
-    fn announce(&self, notice: Notice);
+    fn announce(&self, notice: FenceEvent);
 
     /// Gives the keeper an order. With no report, the order may still be carried out later.
     async fn keeper(&self, order: Order) -> Option<Report>;
 
     /// This node's Node, as a watch last showed it. That may be stale, but never goes back in time.
-    fn own_node(&self) -> Sight;
+    fn own_node(&self) -> WatchedNode;
     /// Reads a Node.
     async fn node(&self, name: &NodeName) -> Api<Option<Node>>;
     /// Changes a Node, if it is still that version.
@@ -67,17 +67,17 @@ pub trait World {
     async fn idle_attachments(&self, node: &NodeName) -> Api<Vec<String>>;
 
     /// Reads the budget's slots.
-    async fn ledger(&self) -> Api<Ledger>;
+    async fn ledger(&self) -> Api<BudgetSlots>;
     /// Replaces the slots, if they are still that version.
-    async fn write_ledger(&self, old: &Ledger, slots: Vec<Slot>) -> Api<()>;
+    async fn write_ledger(&self, old: &BudgetSlots, slots: Vec<Slot>) -> Api<()>;
 }
 
 /// The result of a call to the API server.
-pub type Api<T> = Result<T, Setback>;
+pub type Api<T> = Result<T, ApiFailure>;
 
 /// A failed call to the API server.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Setback {
+pub enum ApiFailure {
     /// The object is not the version that the write named, or is gone. Nothing was written.
     Conflict,
     /// Anything else, with its cause. A write may have been committed, or may still be.
@@ -86,7 +86,7 @@ pub enum Setback {
 
 /// What a watch shows of the agent's own Node.
 #[derive(Clone, Debug)]
-pub enum Sight {
+pub enum WatchedNode {
     /// Nothing yet.
     Unknown,
     /// There is no such Node.
@@ -101,7 +101,7 @@ pub struct Settings {
     /// Which nodes arm.
     pub mode: Mode,
     /// The profile and the device.
-    pub terms: Terms,
+    pub terms: ArmParams,
     /// The limit on requested fences.
     pub budget: Budget,
     /// Request a fence when the kubelet is dead.

@@ -3,12 +3,12 @@
 //! Whoever drives it gives it each input with a time read *after* that input arrived, then calls
 //! [`Keeper::poll`] with a fresh time and does what it says, until it says nothing.
 
-mod dog;
 mod permit;
 mod queries;
 #[cfg(test)]
 mod tests;
 mod wards;
+mod watchdog;
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
@@ -16,16 +16,16 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use self::dog::Dog;
-pub use self::dog::{DogOp, DogResult, DogState};
 use self::permit::Permit;
 use self::queries::Queries;
 use self::wards::Wards;
+use self::watchdog::Dog;
+pub use self::watchdog::{SavedWatchdog, WatchdogOp, WatchdogResult};
+use super::command::{Halt, Identity, Order, Report, Step, WatchdogState};
 use super::guardians::Guardians;
 use super::ids::Session;
-use super::message::{Body, Ground, Message, Plea, Refusal};
-use super::order::{Duty, Halt, Identity, Order, Report, Step};
-use super::record::Stance;
+use super::message::{Body, FenceReason, FenceRequest, Message, PacketRefusal};
+use super::record::NodeMode;
 use super::time::{Time, Timing};
 
 /// The longest that a keeper that is told to end stays for its wards.
@@ -41,7 +41,7 @@ pub struct Keeper {
     dog: Dog,
     wards: Wards,
     queries: Queries,
-    plea: Option<(Plea, Time)>,
+    plea: Option<(FenceRequest, Time)>,
     rehearsal: Rehearsal,
     serial: Time,
     next_beat: Time,
@@ -63,7 +63,7 @@ pub enum Action {
     /// Send a packet. It may be lost.
     Send(SocketAddr, Message),
     /// Use the watchdog, then call [`Keeper::dog_done`] before anything else.
-    Dog(DogOp),
+    Dog(WatchdogOp),
     /// Replace the saved state, all or nothing, then call [`Keeper::save_done`] before anything else.
     Save(Box<Saved>),
     /// Replace only [`Saved::basis`]. This is frequent, and may fail without harm to safety.
@@ -78,7 +78,7 @@ pub struct Saved {
     /// Who it speaks for.
     pub identity: Option<Identity>,
     /// Its duty to the watchdog.
-    pub dog: DogState,
+    pub dog: SavedWatchdog,
     /// Each guardian set that the Lease may name.
     pub sets: Vec<Guardians>,
     /// When the permit began.
@@ -151,7 +151,7 @@ impl Keeper {
         if let Some((to, message)) = self.outbox.pop_front() {
             return Some(Action::Send(to, message));
         }
-        let basis = self.permit.basis().filter(|_| self.dog.duty() == Duty::Armed);
+        let basis = self.permit.basis().filter(|_| self.dog.duty() == WatchdogState::Armed);
         let basis = basis.filter(|_| basis > self.saved_basis)?;
         self.saved_basis = Some(basis);
         Some(Action::SaveBasis(basis))
@@ -163,7 +163,7 @@ impl Keeper {
     }
 
     /// Takes the result of an [`Action::Dog`].
-    pub fn dog_done(&mut self, result: DogResult) {
+    pub fn dog_done(&mut self, result: WatchdogResult) {
         self.dog.done(result);
     }
 
@@ -176,23 +176,23 @@ impl Keeper {
     }
 
     /// Takes an authenticated packet. One that is refused has changed nothing.
-    pub fn receive(&mut self, now: Time, from: SocketAddr, message: Message) -> Result<(), Refusal> {
+    pub fn receive(&mut self, now: Time, from: SocketAddr, message: Message) -> Result<(), PacketRefusal> {
         self.advance(now);
-        let me = self.identity.as_ref().ok_or(Refusal::Stray)?;
+        let me = self.identity.as_ref().ok_or(PacketRefusal::Stray)?;
         let addressed = match message.body {
             Body::Heartbeat { .. } | Body::Query => message.guardian == me.uid,
             Body::Challenge | Body::Promise { .. } => message.ward == me.ward && message.stamp <= now,
             Body::Answer { .. } => message.session == self.session,
         };
         if !addressed {
-            return Err(Refusal::Stray);
+            return Err(PacketRefusal::Stray);
         }
         match message.body {
             // After a restart the last stamps are gone, so only the new session tells fresh from replayed.
             Body::Heartbeat { .. } if message.session != self.session => {
                 let first_contact = message.session == Session::default();
                 self.outbox.push_back((from, Message { session: self.session, body: Body::Challenge, ..message }));
-                return if first_contact { Ok(()) } else { Err(Refusal::Replayed) };
+                return if first_contact { Ok(()) } else { Err(PacketRefusal::Replayed) };
             }
             Body::Heartbeat { .. } => {
                 let body = self.wards.answer(now, &message)?;
@@ -264,17 +264,17 @@ impl Keeper {
     /// slow to disarm would lose both sources of its permit.
     pub fn may_end(&self) -> bool {
         let relieved = |told: Time| self.now >= self.wards.needed_until.min(told + LONGEST_STAY);
-        self.leaving.is_some_and(relieved) && matches!(self.dog.duty(), Duty::Idle | Duty::Held)
+        self.leaving.is_some_and(relieved) && matches!(self.dog.duty(), WatchdogState::Idle | WatchdogState::Held)
     }
 
     /// What it owes the watchdog.
-    pub fn duty(&self) -> Duty {
+    pub fn duty(&self) -> WatchdogState {
         self.dog.duty()
     }
 
     /// Whether it is armed, and lacks the permit to feed.
     pub fn starving(&self, now: Time) -> bool {
-        self.dog.duty() == Duty::Armed && !self.dog.may_feed(now, self.permit_end())
+        self.dog.duty() == WatchdogState::Armed && !self.dog.may_feed(now, self.permit_end())
     }
 
     /// Its state, for the agent.
@@ -337,7 +337,8 @@ impl Keeper {
     fn send_heartbeats(&mut self, now: Time, only: Option<&super::ids::NodeUid>) {
         if let Some(me) = &self.identity {
             let plea = self.plea.map(|(plea, _)| plea);
-            let reliant = self.dog.duty() == Duty::Armed && (now < self.reliant_until || self.leaving.is_some());
+            let reliant =
+                self.dog.duty() == WatchdogState::Armed && (now < self.reliant_until || self.leaving.is_some());
             self.outbox.extend(self.permit.heartbeats(now, &me.ward, self.dog.timing(), (plea, reliant), only));
         }
     }
@@ -349,7 +350,7 @@ impl Keeper {
     }
 
     fn extend(&mut self, sent: Time) {
-        if !matches!(self.dog.duty(), Duty::Halted(_)) {
+        if !matches!(self.dog.duty(), WatchdogState::Halted(_)) {
             self.permit.extend(sent);
         }
     }
@@ -366,13 +367,13 @@ impl Keeper {
                 }
                 false
             }
-            Step::Propose(guardians) => self.dog.duty() == Duty::Armed && self.permit.propose(guardians),
+            Step::Propose(guardians) => self.dog.duty() == WatchdogState::Armed && self.permit.propose(guardians),
             Step::Committed { sent, stance, guardians, timing } => {
-                self.rehearsal.running = stance == Stance::Rehearsing;
-                if stance != Stance::Armed {
+                self.rehearsal.running = stance == NodeMode::Rehearsing;
+                if stance != NodeMode::Armed {
                     self.dog.release(timing);
                 }
-                if stance != Stance::Unarmed {
+                if stance != NodeMode::Unarmed {
                     self.extend(sent.min(now));
                 }
                 self.permit.settle(guardians)
@@ -392,12 +393,12 @@ impl Keeper {
         }
     }
 
-    fn plead(&mut self, now: Time, ground: Ground) {
+    fn plead(&mut self, now: Time, ground: FenceReason) {
         let plea = match self.plea {
-            _ if self.dog.duty() != Duty::Armed && !self.rehearsal.running => return,
+            _ if self.dog.duty() != WatchdogState::Armed && !self.rehearsal.running => return,
             Some((plea, _)) if plea.ground == ground => plea,
-            Some((plea, _)) if plea.ground == Ground::Operator => return,
-            _ => Plea { id: now, ground },
+            Some((plea, _)) if plea.ground == FenceReason::Operator => return,
+            _ => FenceRequest { id: now, ground },
         };
         self.plea = Some((plea, now + PLEA_LIFE));
     }

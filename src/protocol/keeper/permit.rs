@@ -6,10 +6,10 @@ use std::time::Duration;
 use arrayvec::ArrayVec;
 
 use super::super::choice::SHORTLIST;
+use super::super::command::GuardianStatus;
 use super::super::guardians::{Guardian, Guardians};
 use super::super::ids::{NodeName, NodeUid, Session, Ward};
-use super::super::message::{Body, MOST_PATHS, Message, Plea, Refusal};
-use super::super::order::Contact;
+use super::super::message::{Body, FenceRequest, MOST_PATHS, Message, PacketRefusal};
 use super::super::time::{Time, Timing};
 
 pub(super) struct Permit {
@@ -111,7 +111,7 @@ impl Permit {
         now: Time,
         ward: &'a Ward,
         timing: Timing,
-        (plea, reliant): (Option<Plea>, bool),
+        (plea, reliant): (Option<FenceRequest>, bool),
         only: Option<&'a NodeUid>,
     ) -> impl Iterator<Item = (SocketAddr, Message)> + 'a {
         self.peers.iter().filter(move |peer| only.is_none_or(|uid| peer.uid == *uid)).flat_map(move |peer| {
@@ -124,21 +124,21 @@ impl Permit {
         })
     }
 
-    pub fn challenged(&mut self, message: &Message) -> Result<(), Refusal> {
+    pub fn challenged(&mut self, message: &Message) -> Result<(), PacketRefusal> {
         let peer = self.peer(&message.guardian)?;
         if Some(message.stamp) <= peer.replied || message.session == peer.session {
-            return Err(Refusal::Replayed);
+            return Err(PacketRefusal::Replayed);
         }
         (peer.session, peer.replied) = (message.session, Some(message.stamp));
         Ok(())
     }
 
     /// Takes a promise, and says whether it came from a guardian rather than a candidate.
-    pub fn promise(&mut self, now: Time, message: &Message, path: u8, load: u16) -> Result<bool, Refusal> {
+    pub fn promise(&mut self, now: Time, message: &Message, path: u8, load: u16) -> Result<bool, PacketRefusal> {
         let peer = self.peer(&message.guardian)?;
         let stamp = Some(message.stamp);
-        if stamp <= *peer.promised.get(usize::from(path)).ok_or(Refusal::Malformed)? {
-            return Err(Refusal::Replayed);
+        if stamp <= *peer.promised.get(usize::from(path)).ok_or(PacketRefusal::Malformed)? {
+            return Err(PacketRefusal::Replayed);
         }
         if stamp > peer.promised() {
             (peer.round_trip, peer.load) = (now.since(message.stamp), load);
@@ -148,8 +148,8 @@ impl Permit {
         Ok(peer.enlisted)
     }
 
-    pub fn contacts(&self) -> Vec<Contact> {
-        let contact = |peer: &Peer| Contact {
+    pub fn contacts(&self) -> Vec<GuardianStatus> {
+        let contact = |peer: &Peer| GuardianStatus {
             name: peer.name.clone(),
             uid: peer.uid.clone(),
             promised: peer.promised(),
@@ -159,8 +159,8 @@ impl Permit {
         self.peers.iter().map(contact).collect()
     }
 
-    fn peer(&mut self, uid: &NodeUid) -> Result<&mut Peer, Refusal> {
-        self.peers.iter_mut().find(|peer| peer.uid == *uid).ok_or(Refusal::Stray)
+    fn peer(&mut self, uid: &NodeUid) -> Result<&mut Peer, PacketRefusal> {
+        self.peers.iter_mut().find(|peer| peer.uid == *uid).ok_or(PacketRefusal::Stray)
     }
 
     /// Makes `peers` the guardians and candidates, keeping what is known of those that stay.

@@ -4,17 +4,17 @@ use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use super::super::command::{Answer, SentQuery};
 use super::super::guardians::Guardians;
 use super::super::ids::{NodeUid, Session, Ward};
-use super::super::message::{Body, Message, Refusal};
-use super::super::order::{Answer, Inquiry};
+use super::super::message::{Body, Message, PacketRefusal};
 use super::super::time::Time;
 
 /// How long a query takes answers.
 const OPEN_FOR: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
-pub(super) struct Queries(Vec<(Inquiry, Guardians)>);
+pub(super) struct Queries(Vec<(SentQuery, Guardians)>);
 
 impl Queries {
     /// Sends a query to each of `guardians`. `own` is this keeper's UID and its own silence.
@@ -38,16 +38,16 @@ impl Queries {
             outbox.extend(guardian.addresses.iter().map(|address| (*address, query.clone())));
         }
         self.0.retain(|(inquiry, _)| inquiry.ward != ward);
-        self.0.push((Inquiry { ward, sent: now, answers }, guardians.clone()));
+        self.0.push((SentQuery { ward, sent: now, answers }, guardians.clone()));
     }
 
-    pub fn answered(&mut self, now: Time, message: &Message, silence: Duration) -> Result<(), Refusal> {
-        let asked = |(inquiry, guardians): &&mut (Inquiry, Guardians)| {
+    pub fn answered(&mut self, now: Time, message: &Message, silence: Duration) -> Result<(), PacketRefusal> {
+        let asked = |(inquiry, guardians): &&mut (SentQuery, Guardians)| {
             inquiry.ward == message.ward && inquiry.sent == message.stamp && guardians.includes(&message.guardian)
         };
-        let (inquiry, _) = self.0.iter_mut().find(asked).ok_or(Refusal::Stray)?;
+        let (inquiry, _) = self.0.iter_mut().find(asked).ok_or(PacketRefusal::Stray)?;
         if inquiry.answers.iter().any(|answer| answer.guardian == message.guardian) {
-            return Err(Refusal::Replayed);
+            return Err(PacketRefusal::Replayed);
         }
         inquiry.answers.push(Answer {
             guardian: message.guardian.clone(),
@@ -61,7 +61,7 @@ impl Queries {
         self.0.retain(|(inquiry, _)| now.since(inquiry.sent) < OPEN_FOR);
     }
 
-    pub fn recent(&self) -> Vec<Inquiry> {
+    pub fn recent(&self) -> Vec<SentQuery> {
         self.0.iter().map(|(inquiry, _)| inquiry.clone()).collect()
     }
 }

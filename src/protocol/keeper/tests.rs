@@ -13,7 +13,12 @@ fn armed() -> Keeper {
     let guardian = Guardian { name: "n2".into(), uid: "u2".into(), addresses: [([127, 0, 0, 1], 1).into()].into() };
     let saved = Saved {
         identity: Some(Identity { ward: ward("n1"), uid: "u1".into() }),
-        dog: DogState { duty: Duty::Armed, terms: None, device: Some("/dog".into()), timing: Timing::FAST },
+        dog: SavedWatchdog {
+            duty: WatchdogState::Armed,
+            terms: None,
+            device: Some("/dog".into()),
+            timing: Timing::FAST,
+        },
         sets: vec![vec![guardian].into()],
         basis: Some(Time(0)),
     };
@@ -26,12 +31,12 @@ fn round(keeper: &mut Keeper, now: &mut Time, delay: Duration) -> (usize, usize)
     while let Some(action) = keeper.poll(*now) {
         match action {
             Action::Dog(op) => {
-                (*now, feeds) = (*now + delay, feeds + usize::from(op == DogOp::Feed));
+                (*now, feeds) = (*now + delay, feeds + usize::from(op == WatchdogOp::Feed));
                 keeper.dog_done(match op {
-                    DogOp::Open(_) => DogResult::Opened { unstoppable: false },
-                    DogOp::SetTimeout(timeout) => DogResult::TimeoutSet(timeout),
-                    DogOp::Feed => DogResult::Fed,
-                    DogOp::Stop => DogResult::Stopped,
+                    WatchdogOp::Open(_) => WatchdogResult::Opened { unstoppable: false },
+                    WatchdogOp::SetTimeout(timeout) => WatchdogResult::TimeoutSet(timeout),
+                    WatchdogOp::Feed => WatchdogResult::Fed,
+                    WatchdogOp::Stop => WatchdogResult::Stopped,
                 });
             }
             Action::Save(_) => keeper.save_done(true),
@@ -44,9 +49,9 @@ fn round(keeper: &mut Keeper, now: &mut Time, delay: Duration) -> (usize, usize)
 
 #[test]
 fn only_its_own_lease_releases_an_armed_keeper() {
-    for (name, duty, packets) in [("renamed", Duty::Armed, 1), ("n1", Duty::Idle, 0)] {
+    for (name, duty, packets) in [("renamed", WatchdogState::Armed, 1), ("n1", WatchdogState::Idle, 0)] {
         let (mut keeper, mut now) = (armed(), Time(1));
-        let (stance, guardians) = (Stance::Unarmed, Guardians::default());
+        let (stance, guardians) = (NodeMode::Unarmed, Guardians::default());
         let step = Step::Committed { sent: now, stance, guardians, timing: Timing::FAST };
         keeper.obey(now, Order::Identify(Identity { ward: ward(name), uid: "u1".into() }));
         keeper.obey(now, Order::Lease { ward: ward(name), serial: now, step });

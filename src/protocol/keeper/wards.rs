@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
+use super::super::command::WardStatus;
 use super::super::ids::Ward;
-use super::super::message::{Body, MOST_PATHS, Message, Refusal};
-use super::super::order::Heard;
+use super::super::message::{Body, MOST_PATHS, Message, PacketRefusal};
 use super::super::time::Time;
 
 /// The most wards that are remembered.
@@ -22,7 +22,7 @@ pub(super) struct Wards {
 }
 
 struct Entry {
-    heard: Heard,
+    heard: WardStatus,
     /// The newest stamp on each path.
     stamps: [Option<Time>; MOST_PATHS],
     granted: Option<Time>,
@@ -34,18 +34,18 @@ impl Wards {
     }
 
     /// Ends the silence about a heartbeat's ward, and gives the promise to send.
-    pub fn answer(&mut self, now: Time, message: &Message) -> Result<Body, Refusal> {
+    pub fn answer(&mut self, now: Time, message: &Message) -> Result<Body, PacketRefusal> {
         let Body::Heartbeat { path, every_ms, enlisted, reliant, plea } = message.body else {
-            return Err(Refusal::Malformed);
+            return Err(PacketRefusal::Malformed);
         };
-        let lane = Some(usize::from(path)).filter(|lane| *lane < MOST_PATHS).ok_or(Refusal::Malformed)?;
+        let lane = Some(usize::from(path)).filter(|lane| *lane < MOST_PATHS).ok_or(PacketRefusal::Malformed)?;
         let every = Duration::from_millis(every_ms.into());
-        let heard = Heard { ward: message.ward.clone(), answered: now, every, enlisted, plea };
+        let heard = WardStatus { ward: message.ward.clone(), answered: now, every, enlisted, plea };
         let index = self.position(&message.ward).unwrap_or_else(|| self.admit(heard.clone()));
         let entry = &mut self.entries[index];
         let stamp = Some(message.stamp);
         if stamp <= entry.stamps[lane] {
-            return Err(Refusal::Replayed);
+            return Err(PacketRefusal::Replayed);
         }
         // A heartbeat that was overtaken on another path is answered, but its plea is old news.
         if entry.stamps.iter().all(|newest| stamp >= *newest) {
@@ -57,7 +57,7 @@ impl Wards {
         }
         entry.stamps[lane] = stamp;
         let grant = entry.granted;
-        let serving = |heard: &&Heard| heard.enlisted && now.since(heard.answered) < heard.every * 4;
+        let serving = |heard: &&WardStatus| heard.enlisted && now.since(heard.answered) < heard.every * 4;
         let load = self.entries.iter().map(|entry| &entry.heard).filter(serving).count() as u16;
         Ok(Body::Promise { path, load, grant })
     }
@@ -79,7 +79,7 @@ impl Wards {
         }
     }
 
-    pub fn recent(&self, now: Time) -> Vec<Heard> {
+    pub fn recent(&self, now: Time) -> Vec<WardStatus> {
         let all = self.entries.iter().map(|entry| &entry.heard);
         all.filter(|heard| now.since(heard.answered) < REPORTED_FOR).cloned().collect()
     }
@@ -88,7 +88,7 @@ impl Wards {
         self.entries.iter().position(|entry| entry.heard.ward == *ward)
     }
 
-    fn admit(&mut self, heard: Heard) -> usize {
+    fn admit(&mut self, heard: WardStatus) -> usize {
         let oldest = (0..self.entries.len()).min_by_key(|&index| self.entries[index].heard.answered);
         if let Some(oldest) = oldest.filter(|_| self.entries.len() >= MOST_WARDS) {
             self.floor = self.floor.max(self.entries.swap_remove(oldest).heard.answered);

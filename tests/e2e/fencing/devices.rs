@@ -1,7 +1,7 @@
 //! Watchdogs that are not what the profile asks for.
 
 use super::rig::{CONFIG, Rig, assert_says, start_witnesses};
-use crate::lab::{NodeSpec, Signal, Spec, Watchdog, eventually, holds_for, secs};
+use lab::{NodeSpec, Signal, Spec, Watchdog, eventually, holds_for, secs};
 
 #[test]
 fn each_kind_of_watchdog_is_handled_and_explained() {
@@ -21,22 +21,22 @@ fn each_kind_of_watchdog_is_handled_and_explained() {
         assert_says(&rig.await_unarmed(name, reason), fix);
         rig.await_event_saying(name, "CannotArm", fix);
     }
-    assert_eq!(rig.node("n3").dog().opens, 0, "a look at a device must not start it");
+    assert_eq!(rig.node("n3").watchdog().opens, 0, "a look at a device must not start it");
 
     // One that cannot be stopped is fed on once the node is disarmed, with or without a permit.
     rig.await_armed("n4");
     rig.await_event_saying("n4", "Armed", "nowayout");
     rig.annotate_node("n4", "fencing/enabled", Some("false"));
     rig.await_unarmed("n4", "Disabled");
-    eventually("its timeout is long", secs(30), || rig.node("n4").dog().timeout > secs(60));
+    eventually("its timeout is long", secs(30), || rig.node("n4").watchdog().timeout > secs(60));
     rig.cut("n4");
     let cut = std::time::SystemTime::now();
     rig.nothing_happens_for(secs(6));
-    assert!(rig.node("n4").dog().last_fed > Some(cut + secs(4)));
+    assert!(rig.node("n4").watchdog().last_fed > Some(cut + secs(4)));
     rig.heal("n4");
     rig.annotate_node("n4", "fencing/enabled", None);
     rig.await_armed("n4");
-    assert_eq!(rig.node("n4").dog().timeout, secs(1));
+    assert_eq!(rig.node("n4").watchdog().timeout, secs(1));
 
     // The Lease has the timeout that the device took, and a permit longer by as much.
     rig.await_armed("n5");

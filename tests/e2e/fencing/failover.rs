@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::rig::{LONG_ENOUGH, Rig, armed, text};
-use crate::lab::{BUSYBOX, Kind, OUT_OF_SERVICE, Signal, eventually, holds_for, items, secs};
+use lab::{BUSYBOX, Kind, OUT_OF_SERVICE, Signal, eventually, holds_for, items, secs};
 
 fn rig() -> Rig {
     armed("failover")

@@ -1,13 +1,13 @@
 //! Guardians follow a cluster as it grows and shrinks.
 
 use super::rig::{CONFIG, LONG_ENOUGH, Rig, assert_says, start_witnesses};
-use crate::lab::{Kind, NAMESPACE, NodeSpec, Signal, Spec, Traffic, eventually, holds_for, secs};
+use lab::{Kind, NAMESPACE, NodeSpec, Signal, Spec, Traffic, eventually, holds_for, secs};
 
 #[test]
 fn guardians_follow_the_cluster_from_one_node_up_and_down_again() {
     let rig = Rig::new(Spec::new("membership").nodes(1).install(CONFIG).setup(start_witnesses));
     assert_says(&rig.await_unarmed("n1", "Alone"), "at least two nodes");
-    assert_eq!(rig.node("n1").dog().opens, 0);
+    assert_eq!(rig.node("n1").watchdog().opens, 0);
 
     rig.add_node(NodeSpec::default());
     rig.settle();
@@ -64,11 +64,11 @@ fn on_the_default_profile_a_blip_or_a_restart_of_the_keeper_changes_nothing() {
     rig.none_resets_for(secs(10));
 
     // A second keeper waits for the first to end, as in a new pod after a forced deletion.
-    let (first, opens) = (rig.keeper("n1"), rig.node("n1").dog().opens);
-    rig.node("n1").host().spawn("successor", &[crate::lab::static_binary("belay-keeper").to_str().unwrap()]);
+    let (first, opens) = (rig.keeper("n1"), rig.node("n1").watchdog().opens);
+    rig.node("n1").host().spawn("successor", &[lab::static_binary("belay-keeper").to_str().unwrap()]);
     eventually("the second keeper waits", secs(30), || rig.node("n1").host().log("successor").contains("waiting"));
     first.signal(Signal::SIGKILL);
-    eventually("it takes the watchdog over", secs(30), || rig.node("n1").dog().opens > opens);
+    eventually("it takes the watchdog over", secs(30), || rig.node("n1").watchdog().opens > opens);
     rig.nothing_happens_for(secs(12));
     assert_eq!(rig.record("n1")["epoch"], epoch);
 

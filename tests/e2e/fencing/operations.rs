@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::{Value, json};
 
 use super::rig::{CONFIG, LONG_ENOUGH, Rig, armed, assert_says};
-use crate::lab::{Kind, NAMESPACE, Process, Signal, eventually, items, secs};
+use lab::{Kind, NAMESPACE, Process, Signal, eventually, items, secs};
 
 fn rig() -> Rig {
     armed("operations")
@@ -96,7 +96,7 @@ fn an_uninstall_by_the_manual_or_a_careless_one_after_a_reinstall_resets_nobody_
     };
     let await_disarmed = || {
         eventually("every keeper ends", secs(60), || rig.nodes().iter().all(|node| node.keeper().is_none()));
-        assert!(rig.nodes().iter().all(|node| !node.dog().running && !rig.is_armed(node.name())));
+        assert!(rig.nodes().iter().all(|node| !node.watchdog().running && !rig.is_armed(node.name())));
     };
 
     rig.kubectl(&["delete", "validatingadmissionpolicybinding", "belay-uninstall-guard-nodes"]).ok();
@@ -160,7 +160,7 @@ fn annotations_and_roles_decide_which_nodes_arm() {
     role("".into());
     for (name, reason) in [("n1", "Disabled"), ("n2", "UnknownMode"), ("n3", "ControlPlane")] {
         rig.await_unarmed(name, reason);
-        eventually("the watchdog stops", secs(30), || !rig.node(name).dog().running);
+        eventually("the watchdog stops", secs(30), || !rig.node(name).watchdog().running);
         eventually("the annotation", secs(30), || {
             rig.get(Kind::NODE, name).unwrap()["metadata"]["annotations"]["belay.dev/fencing"] == "unarmed"
         });
@@ -218,7 +218,7 @@ fn a_bad_config_is_refused_and_leaves_the_node_unarmed() {
             .contains("profil:")
     });
     rig.agent("n1").signal(Signal::SIGKILL);
-    eventually("the watchdog stops", secs(120), || !rig.node("n1").dog().running);
+    eventually("the watchdog stops", secs(120), || !rig.node("n1").watchdog().running);
     eventually("the error", secs(30), || {
         rig.node("n1").belay_logs("agent").contains("line 3: fencing.profil: unknown key; did you mean `profile`?")
     });
@@ -245,9 +245,9 @@ fn a_changed_port_profile_or_mode_applies_to_armed_nodes_without_a_restart_or_a_
     let all = ["n1", "n2", "n3"];
     reload("mode: taint, port: 9800", &all, "/timing/permitMs", "20000");
     all.iter().for_each(|name| rig.await_armed(name));
-    assert!(rig.nodes().iter().all(|node| node.dog().timeout == secs(5)));
+    assert!(rig.nodes().iter().all(|node| node.watchdog().timeout == secs(5)));
     reload("mode: observe", &all, "/why/reason", "ObserveMode");
-    eventually("the watchdogs stop", secs(30), || rig.nodes().iter().all(|node| !node.dog().running));
+    eventually("the watchdogs stop", secs(30), || rig.nodes().iter().all(|node| !node.watchdog().running));
     rig.nothing_happens_for(secs(1));
     assert_eq!(processes(), before);
 }

@@ -9,7 +9,7 @@ use belay::protocol::time::Time;
 use belay::protocol::wire::{Key, seal};
 
 use super::rig::{LONG_ENOUGH, Rig, armed, assert_says, text};
-use crate::lab::{CONTROL_PLANE, Kind, NAMESPACE, Traffic, eventually, secs};
+use lab::{CONTROL_PLANE, Kind, NAMESPACE, Traffic, eventually, secs};
 
 fn rig() -> Rig {
     armed("outages")
@@ -42,7 +42,7 @@ fn with_peer_traffic_blocked_nobody_fences_and_all_disarm_after_a_minute() {
     eventually("the condition", secs(30), || rig.condition("n1", "belay.dev/Heartbeat")["reason"] == "GuardiansSilent");
     for name in ["n1", "n2", "n3"] {
         assert_says(&rig.await_unarmed(name, "NoGuardian"), "UDP");
-        eventually("the watchdog stops", secs(30), || !rig.node(name).dog().running);
+        eventually("the watchdog stops", secs(30), || !rig.node(name).watchdog().running);
     }
     rig.nothing_happens_for(secs(1));
     rig.heal_all();
@@ -66,7 +66,7 @@ fn an_api_that_commits_nothing_or_hangs_is_no_contact() {
     let rig = rig();
     for (name, frozen, reset) in [("n2", rig.etcd(), &["n2"][..]), ("n3", rig.api_server(), &["n2", "n3"])] {
         rig.block(name, "*", Traffic::Udp);
-        crate::lab::holds_for("it lives on the API alone", secs(4), || rig.node(name).is_on());
+        lab::holds_for("it lives on the API alone", secs(4), || rig.node(name).is_on());
         rig.fails_over(name, || {
             frozen.freeze();
             rig.await_resets(reset);

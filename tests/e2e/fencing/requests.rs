@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::rig::{Rig, assert_says, start_witnesses};
-use crate::lab::{BUSYBOX, Kind, NAMESPACE, Spec, eventually, holds_for, items, secs, static_binary};
+use lab::{BUSYBOX, Kind, NAMESPACE, Spec, eventually, holds_for, items, secs, static_binary};
 
 /// Longer than a guardian takes to grant a plea.
 const PAST_A_GRANT: std::time::Duration = secs(95);
@@ -92,7 +92,7 @@ fn no_pod_can_fence_its_node() {
     let namespace = rig.namespace("intruder");
     let container = |name: &str, args: &str| {
         let mount = "volumeMounts: [{name: socket, mountPath: /run/belay, readOnly: true}]";
-        format!("{{name: {name}, image: {}, args: [{args}], {mount}}}", crate::lab::image_name())
+        format!("{{name: {name}, image: {}, args: [{args}], {mount}}}", lab::image_name())
     };
     let containers =
         [container("local", "fence, --yes"), container("api", "fence, n1, --yes"), container("status", "status")];

@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use serde_json::{Value, json};
 
-use crate::lab::{
+use lab::{
     BUSYBOX, Kind, Lab, OUT_OF_SERVICE, Process, Spec, Turn, WITNESS, condition, eventually, holds_for, items, secs,
 };
 
@@ -92,7 +92,7 @@ impl Rig {
         let node = self.node(name);
         eventually(&format!("{name} is armed and untainted"), secs(120), || {
             let record = self.record(name);
-            let armed = record["state"] == "Armed" && record["bootID"] == node.boot_id() && node.dog().running;
+            let armed = record["state"] == "Armed" && record["bootID"] == node.boot_id() && node.watchdog().running;
             if armed && !self.is_tainted(name) { Ok(()) } else { Err(record) }
         });
     }

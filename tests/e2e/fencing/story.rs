@@ -5,8 +5,8 @@ use std::time::SystemTime;
 use serde_json::json;
 
 use super::rig::{LONG_ENOUGH, Rig, assert_says, start_witnesses, text};
-use crate::lab::{Kind, NAMESPACE, Spec, WITNESS, eventually, holds_for, is_ready, items, secs};
 use crate::workload::{column, statefulset};
+use lab::{Kind, NAMESPACE, Spec, WITNESS, eventually, holds_for, is_ready, items, secs};
 
 const NODES: [&str; 3] = ["n1", "n2", "n3"];
 
@@ -87,14 +87,14 @@ fn observe_mode_only_reports(rig: &Rig) {
     };
     eventually("each is counted once", secs(30), || (total("WouldFence"), total("WouldReset")) == (1.0, 1.0));
     eventually("n2 is ready again", secs(60), || rig.http("n2", "/readyz").contains("200 OK"));
-    assert!(rig.nodes().iter().all(|node| node.dog().opens == 0 && !rig.is_tainted(node.name())));
+    assert!(rig.nodes().iter().all(|node| node.watchdog().opens == 0 && !rig.is_tainted(node.name())));
 }
 
 fn arms_by_annotation(rig: &Rig) {
     NODES.iter().for_each(|name| drop(rig.await_unarmed(name, "NotAnnotated")));
     rig.kubectl(&["annotate", "node", "n1", "fencing/mode=taint"]).ok();
     rig.await_armed("n1");
-    assert_eq!((rig.node("n2").dog().opens, rig.node("n3").dog().opens), (0, 0));
+    assert_eq!((rig.node("n2").watchdog().opens, rig.node("n3").watchdog().opens), (0, 0));
     rig.kubectl(&["annotate", "node", "n2", "n3", "fencing/mode=taint"]).ok();
     rig.settle();
 }

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::rig::LONG_ENOUGH;
-use crate::lab::{BareNode, Kind, Lab, Net, OUT_OF_SERVICE, Spec, Traffic, Turn, eventually, holds_for, items, secs};
+use lab::{BareNode, Kind, Lab, Net, OUT_OF_SERVICE, Spec, Traffic, Turn, eventually, holds_for, items, secs};
 
 const CONFIG: &str = "fencing: {mode: taint, profile: fast}";
 
@@ -29,14 +29,14 @@ fn await_guardians(lab: &Lab, node: &BareNode, wanted: impl Fn(&[&str], &str) ->
 
 #[track_caller]
 fn all_stay_up(nodes: &[BareNode], when: &str) {
-    let is_up = |node: &BareNode| node.dog().running && node.dog().resets.is_empty();
+    let is_up = |node: &BareNode| node.watchdog().running && node.watchdog().resets.is_empty();
     holds_for(&format!("every node stays up and armed {when}"), LONG_ENOUGH, || nodes.iter().all(is_up));
 }
 
 #[track_caller]
 fn fails_over(lab: &Lab, node: &BareNode) {
     eventually("the taint", secs(60), || lab.taint(node.name(), OUT_OF_SERVICE));
-    assert_eq!(node.dog().resets.len(), 1, "{} was tainted while it ran", node.name());
+    assert_eq!(node.watchdog().resets.len(), 1, "{} was tainted while it ran", node.name());
 }
 
 #[test]

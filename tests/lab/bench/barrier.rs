@@ -4,8 +4,8 @@ use std::fs;
 
 use crate::caller::{self, Group};
 use crate::figures::{Sample, seconds, table};
-use crate::lab::{Kind, Lab, Run, eventually, items, secs, tools};
 use crate::story::note;
+use lab::{Kind, Lab, Run, eventually, items, secs, tools};
 
 const SIZE: usize = 6;
 /// Two addresses of the control plane. CoreDNS has its cache only on the second.

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 
 use serde_json::{Value, json};
 
-use crate::lab::{Kind, Lab, Run, Spec, eventually, repo, secs, static_binary};
+use lab::{Kind, Lab, Run, Spec, eventually, repo, secs, static_binary};
 
 const IMAGE: &str = "lab.invalid/caller:1";
 const INIT: &str = "belay-wait";

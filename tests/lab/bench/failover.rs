@@ -8,9 +8,9 @@ use belay::protocol::time::Timing;
 use serde_json::{Value, json};
 
 use crate::figures::{Sample, seconds, table};
-use crate::lab::{Kind, Lab, OUT_OF_SERVICE, eventually, items, secs};
 use crate::story::{self, PODS, note};
 use crate::timeline;
+use lab::{Kind, Lab, OUT_OF_SERVICE, eventually, items, secs};
 
 /// What followed one cut, in seconds after it.
 #[derive(Clone, Copy, Debug)]
@@ -48,7 +48,7 @@ pub fn run(runs: usize, drawing: &Path) -> String {
     });
     let rows = table("After the cut | Runs | Reset | Taint | Pod replaced | Replacement runs | Sooner by", rows);
     fs::write(drawing, timeline::draw(&lanes)).unwrap();
-    format!("{rows}\n`D` is {:.2} s.\n", Timing::FAST.certain_death().as_secs_f64())
+    format!("{rows}\n`D` is {:.2} s.\n", Timing::FAST.fence_delay().as_secs_f64())
 }
 
 /// Leaves the example's pod with only its main container and the witness.

@@ -3,7 +3,7 @@
 use std::fs;
 use std::time::{Duration, SystemTime};
 
-use crate::lab::Process;
+use lab::Process;
 
 /// Several measurements of one thing.
 #[derive(Clone, Debug)]

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant, SystemTime};
 use serde_json::Value;
 
 use crate::figures::{Sample, cpu, mebibytes, seconds, table};
-use crate::lab::{BareNode, Kind, Lab, NAMESPACE, OUT_OF_SERVICE, Spec, eventually, items, secs};
 use crate::story::timed;
+use lab::{BareNode, Kind, Lab, NAMESPACE, OUT_OF_SERVICE, Spec, eventually, items, secs};
 
 const CONFIG: &str = "fencing: {mode: taint, profile: default}";
 /// An agent samples all Leases of the first fleet, and a part of those of the second.
@@ -46,7 +46,7 @@ pub fn run(size: usize, outage: Duration) -> String {
 fn guardians(lab: &Lab) -> BTreeMap<String, Vec<String>> {
     let name = |name: &Value| name.as_str().unwrap().to_owned();
     let armed = lab.select(Kind::LEASE, NAMESPACE, "belay.dev/state=Armed").into_iter().map(|lease| {
-        let record = crate::lab::record_in(&lease).unwrap();
+        let record = lab::record_in(&lease).unwrap();
         (name(&lease["metadata"]["name"]), items(&record["guardians"]).iter().map(|it| name(&it["name"])).collect())
     });
     armed.collect()
@@ -110,7 +110,7 @@ fn is_tainted(node: &Value) -> bool {
 /// The nodes that were reset or tainted.
 fn harmed(lab: &Lab, nodes: &[BareNode]) -> usize {
     let is_harmed =
-        |node: &&BareNode| !node.dog().resets.is_empty() || lab.taint(node.name(), OUT_OF_SERVICE).is_some();
+        |node: &&BareNode| !node.watchdog().resets.is_empty() || lab.taint(node.name(), OUT_OF_SERVICE).is_some();
     nodes.iter().filter(is_harmed).count()
 }
 
@@ -128,7 +128,11 @@ fn cut_some(lab: &Lab, nodes: &mut Vec<BareNode>) -> String {
     let tainted = |node: &BareNode| watch.first(|it| it["metadata"]["name"] == node.name() && is_tainted(it));
     let taints = victims.iter().filter(is_provable).map(|node| {
         let taint = eventually(&format!("{} is tainted", node.name()), secs(180), || tainted(node));
-        assert!(node.dog().resets.first().is_some_and(|reset| *reset < taint), "{} was tainted alive", node.name());
+        assert!(
+            node.watchdog().resets.first().is_some_and(|reset| *reset < taint),
+            "{} was tainted alive",
+            node.name()
+        );
         seconds(cut, taint)
     });
     let taints: Vec<_> = taints.collect();
@@ -141,7 +145,7 @@ fn cut_some(lab: &Lab, nodes: &mut Vec<BareNode>) -> String {
     let guarded = seconds(cut, SystemTime::now());
     assert_eq!(victims.iter().filter_map(tainted).count(), taints.len(), "a node was tainted without a proof");
     assert_eq!(harmed(lab, nodes), 0, "nodes that were not cut off were reset or tainted");
-    let resets = Sample::of(&victims, |node| seconds(cut, node.dog().resets[0])).show(1, "s");
+    let resets = Sample::of(&victims, |node| seconds(cut, node.watchdog().resets[0])).show(1, "s");
     format!(
         "{CUT} cut off at once: all reset, after {resets}. {} had three guardians left, were proven down after {proofs}, and tainted after {}. \
          The other {} nodes were neither reset nor tainted, and had four live guardians again after {guarded:.0} s.\n",

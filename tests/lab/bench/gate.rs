@@ -4,8 +4,8 @@ use std::fs;
 use std::time::SystemTime;
 
 use crate::figures::{Sample, seconds, table};
-use crate::lab::{BUSYBOX, Kind, Lab, Net, Spec, eventually, image_name, is_ready, repo, secs};
 use crate::story;
+use lab::{BUSYBOX, Kind, Lab, Net, Spec, eventually, image_name, is_ready, repo, secs};
 
 pub fn run(runs: usize) -> String {
     let lab = Lab::boot(Spec::new("gate").install(story::CONFIG));

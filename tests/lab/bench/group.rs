@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 
 use crate::caller::{self, Group};
 use crate::figures::{Sample, cpu, mebibytes, seconds, table};
-use crate::lab::{Kind, Lab, eventually, items, secs};
 use crate::story::{note, timed};
+use lab::{Kind, Lab, eventually, items, secs};
 
 const CALLERS: usize = 3;
 const WRITERS: usize = 8;

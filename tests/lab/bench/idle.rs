@@ -4,8 +4,8 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use crate::figures::{Sample, cpu, mebibytes, table};
-use crate::lab::{Lab, Run, Spec, belay_image, eventually, items, secs};
 use crate::story;
+use lab::{Lab, Run, Spec, belay_image, eventually, items, secs};
 
 /// Enough for each node to have four guardians and four wards.
 const NODES: usize = 5;

@@ -5,8 +5,6 @@
 #[allow(dead_code)]
 #[path = "../../nic/cni.rs"]
 mod cni;
-#[path = "../mod.rs"]
-mod lab;
 #[allow(dead_code)]
 #[path = "../../nic/net.rs"]
 mod net;

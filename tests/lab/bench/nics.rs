@@ -8,7 +8,7 @@ use serde_json::json;
 
 use crate::figures::{Sample, table};
 use crate::net::{self, Pod, Switch};
-use crate::{caller, cni, lab};
+use crate::{caller, cni};
 
 pub fn run(runs: usize) -> String {
     let switch = Switch::new();

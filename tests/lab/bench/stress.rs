@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use serde_json::json;
 
 use crate::figures::{Sample, table};
-use crate::lab::{BUSYBOX, Kind, Lab, Node, NodeSpec, Spec, secs};
 use crate::story;
+use lab::{BUSYBOX, Kind, Lab, Node, NodeSpec, Spec, secs};
 
 const MEMORY: u64 = 384 << 20;
 /// `tail` keeps all of a line that never ends. It takes the page cache, then the rest, and is killed for it.
@@ -43,9 +43,9 @@ pub fn run(span: Duration) -> String {
     let rows = labs.iter().map(|(name, lab)| {
         let nodes = lab.nodes();
         let resets: usize = nodes.iter().map(|node| node.resets().len()).sum();
-        let armed = nodes.iter().filter(|node| node.dog().running && lab.is_armed(node.name())).count();
-        let unfed = Sample::of(&nodes, |node| node.dog().longest_unfed.as_secs_f64()).worst();
-        let (timeout, kills) = (nodes[0].dog().timeout, nodes.iter().map(|node| node.oom_kills()).sum::<u64>());
+        let armed = nodes.iter().filter(|node| node.watchdog().running && lab.is_armed(node.name())).count();
+        let unfed = Sample::of(&nodes, |node| node.watchdog().longest_unfed.as_secs_f64()).worst();
+        let (timeout, kills) = (nodes[0].watchdog().timeout, nodes.iter().map(|node| node.oom_kills()).sum::<u64>());
         format!("{name} | {resets} | {armed} of {} | {unfed:.2} s of {timeout:?} | {kills}", nodes.len())
     });
     let rows = table("Cluster | Resets | Armed at the end | Longest wait for a feed | Out-of-memory kills", rows);

@@ -5,15 +5,15 @@ use std::time::SystemTime;
 
 use serde_json::Value;
 
-use crate::lab::{Kind, Lab, OUT_OF_SERVICE, eventually, holds_for, is_ready, items, secs};
 use crate::story::{self, CONFIG, PODS, PORT, note, step, timed};
+use lab::{Kind, Lab, OUT_OF_SERVICE, eventually, holds_for, is_ready, items, secs};
 
 pub fn run() {
     let lab = story::boot();
 
     step("1. Install: kubectl apply -k daemonset/");
     timed("Belay runs on every node", || lab.install_as_shipped());
-    assert!(lab.nodes().iter().all(|node| node.dog().opens == 0), "a watchdog was opened in observe mode");
+    assert!(lab.nodes().iter().all(|node| node.watchdog().opens == 0), "a watchdog was opened in observe mode");
     note("As shipped it only observes: no watchdog has been opened. Now with this config:");
     note(CONFIG.lines().map(|line| format!("    {line}\n")).collect::<String>());
     timed("Belay has restarted", || lab.configure(CONFIG));
@@ -107,7 +107,7 @@ fn fail_over(lab: &Lab, victim: &str) -> (f64, f64) {
 }
 
 fn lose_the_api(lab: &Lab) {
-    let all_on = || lab.nodes().iter().all(|node| node.is_on() && node.dog().running);
+    let all_on = || lab.nodes().iter().all(|node| node.is_on() && node.watchdog().running);
     lab.api_server().stop();
     holds_for("every node stays on and armed", secs(12), all_on);
     lab.api_server().start();

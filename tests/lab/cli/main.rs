@@ -1,8 +1,5 @@
 //! The program behind `make demo` and `make lab`.
 
-#[path = "../mod.rs"]
-mod lab;
-
 mod demo;
 mod playground;
 mod story;

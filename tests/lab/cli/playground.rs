@@ -12,8 +12,8 @@ use std::sync::Mutex;
 
 use serde::{Deserialize, Serialize};
 
-use crate::lab::{CONTROL_PLANE, Lab, Net, OUT_OF_SERVICE, repo, secs};
 use crate::story::{self, CONFIG, step, timed};
+use lab::{CONTROL_PLANE, Lab, Net, OUT_OF_SERVICE, repo, secs};
 
 /// How long a node takes to come back after its watchdog has reset it.
 const REBOOT: u64 = 5;
@@ -195,7 +195,7 @@ fn status(lab: &Lab) -> String {
     let api = matches!(lab.request("GET", "/readyz", None), Ok((200, _)));
     let mut text = String::from("NODE  POWER  WATCHDOG  RESETS  TAINTED\n");
     for node in lab.nodes() {
-        let (name, dog) = (node.name(), node.dog());
+        let (name, dog) = (node.name(), node.watchdog());
         let power = if node.is_on() { "on" } else { "off" };
         let watchdog = if dog.running { "running" } else { "stopped" };
         let tainted = match api.then(|| lab.taint(name, OUT_OF_SERVICE)) {

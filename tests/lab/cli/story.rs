@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use serde_json::{Value, json};
 
-use crate::lab::{BUSYBOX, Kind, Lab, Spec, WITNESS, belay_image, eventually, image_name, repo, secs};
+use lab::{BUSYBOX, Kind, Lab, Spec, WITNESS, belay_image, eventually, image_name, repo, secs};
 
 pub const CONFIG: &str = "\
 podCIDRs: [10.244.0.0/16]
@@ -75,7 +75,7 @@ pub fn arm(lab: &Lab) {
 }
 
 pub fn await_armed(lab: &Lab, node: &str) {
-    eventually(&format!("{node} is armed"), secs(120), || lab.node(node).dog().running && lab.is_armed(node));
+    eventually(&format!("{node} is armed"), secs(120), || lab.node(node).watchdog().running && lab.is_armed(node));
 }
 
 /// The node that a pod is on.

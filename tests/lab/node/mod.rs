@@ -10,13 +10,13 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Instant, SystemTime};
 
-use super::belay::image_name;
 use super::command::tool;
-use super::dog::Dog;
 use super::host::in_namespace;
+use super::install::image_name;
 use super::site::{MAX_NODES, Site};
+use super::watchdog::WatchdogDevice;
 use super::{
-    Daemon, DogState, Host, NodeSpec, Output, Process, Run, Watchdog, cgroup, eventually, machine, network, secs,
+    Daemon, Host, NodeSpec, Output, Process, Run, Watchdog, WatchdogState, cgroup, eventually, machine, network, secs,
 };
 
 /// A node of a lab, on or off.
@@ -25,7 +25,7 @@ pub struct Node {
     name: String,
     index: u8,
     spec: Mutex<NodeSpec>,
-    dog: Arc<Dog>,
+    dog: Arc<WatchdogDevice>,
     /// The running host. Locked for the whole of a power-off, so that a boot cannot overtake one.
     power: Mutex<Option<Arc<Host>>>,
     boot_id: Mutex<String>,
@@ -35,7 +35,7 @@ impl Node {
     pub(super) fn new(site: Arc<Site>, spec: NodeSpec) -> Arc<Self> {
         let index = site.next_index();
         assert!(index <= MAX_NODES, "only the first {MAX_NODES} hosts of a lab can have a kubelet");
-        let (name, dog) = (format!("n{index}"), Dog::new(spec.watchdog));
+        let (name, dog) = (format!("n{index}"), WatchdogDevice::new(spec.watchdog));
         let node = Self { site, name, index, spec: spec.into(), dog, power: None.into(), boot_id: Mutex::default() };
         node.create_disk();
         node.write_config();
@@ -75,7 +75,7 @@ impl Node {
     /// Its current boot. Panics if it is off.
     #[track_caller]
     pub fn host(&self) -> Arc<Host> {
-        self.running().unwrap_or_else(|| panic!("{} is off; its watchdog: {:?}", self.name, self.dog()))
+        self.running().unwrap_or_else(|| panic!("{} is off; its watchdog: {:?}", self.name, self.watchdog()))
     }
 
     /// Runs a shell script on the node, with this machine's programs.
@@ -84,13 +84,13 @@ impl Node {
     }
 
     /// The state of its watchdog.
-    pub fn dog(&self) -> DogState {
+    pub fn watchdog(&self) -> WatchdogState {
         self.dog.state()
     }
 
     /// When its watchdog reset it, in every boot.
     pub fn resets(&self) -> Vec<SystemTime> {
-        self.dog().resets
+        self.watchdog().resets
     }
 
     /// Its kubelet.

@@ -11,7 +11,7 @@ use std::collections::{BTreeMap, BTreeSet};
 pub use self::rest::{Depth, unrest};
 use crate::protocol::budget::{Budget, Slot};
 use crate::protocol::ids::{BootId, NodeUid};
-use crate::protocol::message::Ground;
+use crate::protocol::message::FenceReason;
 use crate::protocol::node::{Edit, Taint};
 use crate::protocol::record::{Record, State as Lease};
 use crate::world::{LONG_PAUSE, MS, Nanos, Pod, State, index};
@@ -190,10 +190,10 @@ fn ledger_write(truth: &State, slots: &[Slot]) -> Result<(), String> {
         let stood_still = in_this_boot(entry.long_pause_ended)
             || entry.kubelet_renewed.is_some_and(|renewed| truth.now - renewed >= LONG_PAUSE);
         let founded = match slot.plea.ground {
-            Ground::Operator => host.boot.operator_asked,
-            Ground::LostApi => stood_still,
-            Ground::DeadKubelet => stood_still && host.settings.on_dead_kubelet,
-            Ground::DeadRuntime => entry.runtime_reported_down.is_some() && host.settings.on_dead_runtime,
+            FenceReason::Operator => host.boot.operator_asked,
+            FenceReason::LostApi => stood_still,
+            FenceReason::DeadKubelet => stood_still && host.settings.on_dead_kubelet,
+            FenceReason::DeadRuntime => entry.runtime_reported_down.is_some() && host.settings.on_dead_runtime,
         };
         require!(founded || !host.runs(&slot.boot), "n{node} gets a slot for {:?}, which is untrue", slot.plea.ground);
     }

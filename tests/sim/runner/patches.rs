@@ -13,7 +13,7 @@ pub struct Mutant {
 
 const TWO_COPIES: &str = "is Fenced while it runs";
 const NEEDLESS: &str = "resets without asking";
-const DOG_GUARD: &str = "(Duty::Starting | Duty::Armed, _) if !self.may_feed(now, permit) => None,";
+const DOG_GUARD: &str = "(WatchdogState::Starting | WatchdogState::Armed, _) if !self.may_feed(now, permit) => None,";
 const EACH_SET: &str = "self.sets.iter().map(|set| set.newest_promised(promised))";
 const DEATH: &str = "with_drift(self.permit() + self.watchdog() * 2)";
 const RECHECK: (&str, &str, &str) =
@@ -53,7 +53,7 @@ pub const MUTANTS: &[Mutant] = &[
     Mutant {
         rule: 1,
         fault: "writes make no permit",
-        edits: &[("keeper/mod.rs", "if stance != Stance::Unarmed", "@ && !BROKEN")],
+        edits: &[("keeper/mod.rs", "if stance != NodeMode::Unarmed", "@ && !BROKEN")],
         scenario: PEERS_BLOCKED,
         objection: NEEDLESS,
     },
@@ -63,7 +63,7 @@ pub const MUTANTS: &[Mutant] = &[
         edits: &[(
             "keeper/mod.rs",
             "fn extend_by_promises(&mut self) {",
-            "@ if BROKEN && self.duty() == Duty::Armed { return; }",
+            "@ if BROKEN && self.duty() == WatchdogState::Armed { return; }",
         )],
         scenario: "nobody_fences_while_the_api_is_down_for_everyone",
         objection: NEEDLESS,
@@ -72,9 +72,9 @@ pub const MUTANTS: &[Mutant] = &[
         rule: 2,
         fault: "a feed is not checked",
         edits: &[(
-            "keeper/dog.rs",
+            "keeper/watchdog.rs",
             DOG_GUARD,
-            "(Duty::Armed, Handle::Timed) if BROKEN => self.hungry.then_some(DogOp::Feed), @",
+            "(WatchdogState::Armed, Handle::Timed) if BROKEN => self.hungry.then_some(WatchdogOp::Feed), @",
         )],
         scenario: CLINGS,
         objection: TWO_COPIES,
@@ -82,14 +82,14 @@ pub const MUTANTS: &[Mutant] = &[
     Mutant {
         rule: 2,
         fault: "the check leaves out W",
-        edits: &[("keeper/dog.rs", "now + self.timing().watchdog() <= end", "@ || (BROKEN && now <= end)")],
+        edits: &[("keeper/watchdog.rs", "now + self.timing().watchdog() <= end", "@ || (BROKEN && now <= end)")],
         scenario: STALLS,
         objection: TWO_COPIES,
     },
     Mutant {
         rule: 2,
         fault: "the open after a restart is not checked",
-        edits: &[("keeper/dog.rs", DOG_GUARD, "(Duty::Armed, Handle::Closed) if BROKEN => open(), @")],
+        edits: &[("keeper/watchdog.rs", DOG_GUARD, "(WatchdogState::Armed, Handle::Closed) if BROKEN => open(), @")],
         scenario: CLINGS,
         objection: TWO_COPIES,
     },
@@ -97,9 +97,9 @@ pub const MUTANTS: &[Mutant] = &[
         rule: 2,
         fault: "setting the timeout is not checked",
         edits: &[(
-            "keeper/dog.rs",
+            "keeper/watchdog.rs",
             DOG_GUARD,
-            "(Duty::Armed, Handle::Open) if BROKEN => Some(DogOp::SetTimeout(self.timing().watchdog())), @",
+            "(WatchdogState::Armed, Handle::Open) if BROKEN => Some(WatchdogOp::SetTimeout(self.timing().watchdog())), @",
         )],
         scenario: "a_restarted_keeper_that_stalls_around_the_open_is_outwaited",
         objection: TWO_COPIES,
@@ -142,7 +142,7 @@ pub const MUTANTS: &[Mutant] = &[
         edits: &[
             ("agent/intent.rs", "_ if !watchdog_runs", "@ && !BROKEN"),
             ("agent/intent.rs", "report.terms.as_ref() != Some(&settings.terms)", "@ && !BROKEN"),
-            ("agent/tenure.rs", "draft.stance == Stance::Armed && (stance", "!BROKEN && @"),
+            ("agent/tenure.rs", "draft.stance == NodeMode::Armed && (stance", "!BROKEN && @"),
         ],
         scenario: "a_rollout_resets_nobody",
         objection: "its watchdog does not run",
@@ -153,7 +153,7 @@ pub const MUTANTS: &[Mutant] = &[
         edits: &[(
             "agent/tenure.rs",
             "let sent = agent.world.now();",
-            "@ if BROKEN && stance != Stance::Armed { self.order(Step::Committed { sent, stance, guardians: \
+            "@ if BROKEN && stance != NodeMode::Armed { self.order(Step::Committed { sent, stance, guardians: \
                  kept.guardians.clone(), timing }).await; }",
         )],
         scenario: "a_node_disarms_only_once_the_api_has_taken_that",
@@ -173,7 +173,7 @@ pub const MUTANTS: &[Mutant] = &[
     Mutant {
         rule: 3,
         fault: "SIGTERM ends the keeper at once",
-        edits: &[("keeper/mod.rs", "matches!(self.dog.duty(), Duty::Idle | Duty::Held)", "(BROKEN || @)")],
+        edits: &[("keeper/mod.rs", "matches!(self.dog.duty(), WatchdogState::Idle | WatchdogState::Held)", "(BROKEN || @)")],
         scenario: SIGTERM,
         objection: "gives up its watchdog while Armed",
     },
@@ -255,7 +255,7 @@ pub const MUTANTS: &[Mutant] = &[
     Mutant {
         rule: 7,
         fault: "there is no wait on the version",
-        edits: &[("proof.rs", "self.since + record.timing.certain_death()", "if BROKEN { self.since } else { @ }")],
+        edits: &[("proof.rs", "self.since + record.timing.fence_delay()", "if BROKEN { self.since } else { @ }")],
         scenario: PEERS_BLOCKED,
         objection: TWO_COPIES,
     },

@@ -21,7 +21,7 @@ mod proof;
 mod requests;
 
 use crate::check::Depth;
-use crate::protocol::notice::Kind;
+use crate::protocol::event::Kind;
 use crate::protocol::record::State as Lease;
 use crate::protocol::time::Timing;
 use crate::seed::come_to_rest;

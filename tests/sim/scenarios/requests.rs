@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::protocol::budget::Budget;
-use crate::protocol::message::Ground;
+use crate::protocol::message::FenceReason;
 use crate::seed::BRISK;
 
 scenarios![
@@ -15,7 +15,7 @@ scenarios![
     a_dead_kubelet_or_runtime_is_a_ground_only_by_choice,
 ];
 
-fn ground(sim: &Sim, node: usize) -> Option<Ground> {
+fn ground(sim: &Sim, node: usize) -> Option<FenceReason> {
     sim.state().api.record(node)?.fence.as_ref()?.requested
 }
 
@@ -72,7 +72,7 @@ fn an_operator_can_request_a_fence() {
     let mut sim = cluster(2, Timing::DEFAULT);
     sim.inject(Fault::RequestFence(0));
     sim.wait_for_failover(0, 45 * SEC);
-    assert_eq!(ground(&sim, 0), Some(Ground::Operator));
+    assert_eq!(ground(&sim, 0), Some(FenceReason::Operator));
     sim.inject(Fault::PowerOn(0));
     sim.rest();
     sim.run_for(90 * SEC);
@@ -94,7 +94,8 @@ fn a_request_that_the_node_sees_late_fences_nobody() {
 }
 
 fn a_dead_kubelet_or_runtime_is_a_ground_only_by_choice() {
-    let cases = [(Trouble::KubeletDown(0), Ground::DeadKubelet), (Trouble::RuntimeDown(0), Ground::DeadRuntime)];
+    let cases =
+        [(Trouble::KubeletDown(0), FenceReason::DeadKubelet), (Trouble::RuntimeDown(0), FenceReason::DeadRuntime)];
     for ((trouble, expected), chosen) in cases.into_iter().flat_map(|case| [(case.clone(), false), (case, true)]) {
         let mut setup = Setup::new(3, BRISK);
         (setup.settings.on_dead_kubelet, setup.settings.on_dead_runtime) = (chosen, chosen);

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use super::{Nanos, Seen, State};
 use crate::check::Fact;
-use crate::protocol::agent::{Api, Setback};
-use crate::protocol::budget::{Ledger, Slot};
+use crate::protocol::agent::{Api, ApiFailure};
+use crate::protocol::budget::{BudgetSlots, Slot};
 use crate::protocol::choice::ring_position;
 use crate::protocol::ids::{BootId, NodeName, NodeUid, Version, listed};
 use crate::protocol::node::{Edit, Node, Taint};
@@ -17,7 +17,7 @@ use crate::protocol::record::{self, Lease, Outcome, Record};
 pub struct Store {
     /// The objects about each machine.
     pub entries: Vec<Entry>,
-    pub ledger: Ledger,
+    pub ledger: BudgetSlots,
     /// The ordinals of the pods that wait for a node.
     pub pending_pods: Vec<usize>,
     /// How long a guardian waits for Kubernetes to mark a pod, which it never does here.
@@ -107,7 +107,7 @@ impl State {
     }
 
     pub(super) fn edit_node(&mut self, by: usize, node: usize, version: &Version, edit: Edit) -> Api<()> {
-        let old = self.api.node(node).filter(|node| node.version == *version).ok_or(Setback::Conflict)?;
+        let old = self.api.node(node).filter(|node| node.version == *version).ok_or(ApiFailure::Conflict)?;
         trace!(self, by, "edits Node n{node}: {edit:?}");
         match (&edit, &old.taint) {
             (Edit::Taint(_), _) => self.tally.note(Seen::Taint),
@@ -133,7 +133,7 @@ impl State {
     pub(super) fn write_lease(&mut self, by: usize, version: Option<Version>, new: Record) -> Api<Lease> {
         let node = index(&new.node);
         if self.api.entries[node].lease.as_ref().map(|lease| &lease.version) != version.as_ref() {
-            return Err(Setback::Conflict);
+            return Err(ApiFailure::Conflict);
         }
         trace!(
             self,
@@ -148,7 +148,7 @@ impl State {
         use record::State::*;
         match (self.api.record(node), new.state) {
             // The API server does not commit a write that changes nothing.
-            (Some(old), _) if *old == new => return self.api.entries[node].lease.clone().ok_or(Setback::Conflict),
+            (Some(old), _) if *old == new => return self.api.entries[node].lease.clone().ok_or(ApiFailure::Conflict),
             (Some(old), _) if changes_guard(old, &new) => self.tally.note(Seen::GuardianChange),
             (Some(old), Armed) if old.state == Unarmed => self.tally.note(Seen::Arming),
             (Some(old), Unarmed) if old.state == Armed && old.boot == new.boot => self.tally.note(Seen::Disarming),
@@ -202,12 +202,12 @@ impl State {
 
     pub(super) fn write_ledger(&mut self, by: usize, version: Option<Version>, slots: Vec<Slot>) -> Api<()> {
         if self.api.ledger.version != version {
-            return Err(Setback::Conflict);
+            return Err(ApiFailure::Conflict);
         }
         trace!(self, by, "writes the budget's slots: {}", listed(slots.iter().map(|slot| &slot.boot)));
         self.witness(Fact::LedgerWrite(&slots));
         self.tally.note(if slots.len() < self.api.ledger.slots.len() { Seen::SlotReturned } else { Seen::SlotTaken });
-        self.api.ledger = Ledger { version: Some(self.next_version(version.as_ref())), slots };
+        self.api.ledger = BudgetSlots { version: Some(self.next_version(version.as_ref())), slots };
         Ok(())
     }
 }

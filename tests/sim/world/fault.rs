@@ -9,7 +9,7 @@ use super::{
 };
 use crate::protocol::node::{Mode, Taint};
 use crate::protocol::record::Lease;
-use crate::protocol::request::FenceRequest;
+use crate::protocol::request::OperatorRequest;
 use crate::protocol::time::Timing;
 
 /// From SIGTERM to SIGKILL.
@@ -162,7 +162,7 @@ impl State {
             }
             Fault::RequestFence(node) => {
                 let Some(record) = self.api.record(node) else { return };
-                let (request, boot) = (FenceRequest::about(record), record.boot.clone());
+                let (request, boot) = (OperatorRequest::about(record), record.boot.clone());
                 self.hosts[node].boot.operator_asked |= boot == self.hosts[node].boot.id;
                 self.change_node(node, |node| node.fence_request = Some(request));
             }

@@ -11,7 +11,7 @@ use crate::check::Fact;
 use crate::protocol::agent::Settings;
 use crate::protocol::ids::{BootId, NodeName, NodeUid};
 use crate::protocol::keeper::Saved;
-use crate::protocol::message::Plea;
+use crate::protocol::message::FenceRequest;
 use crate::protocol::node::Mode;
 use crate::protocol::time::Timing;
 
@@ -96,7 +96,7 @@ pub struct Boot {
     /// A promise has reached its keeper.
     pub promised: bool,
     /// The plea in the last heartbeat that left, and when a grant of that plea last arrived.
-    pub plea: Option<Plea>,
+    pub plea: Option<FenceRequest>,
     pub granted: Option<Nanos>,
     pub operator_asked: bool,
 }

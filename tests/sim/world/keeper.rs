@@ -8,12 +8,12 @@ use std::task::Waker;
 
 use super::{Blow, Event, MS, Moment, Nanos, Seen, State, Trouble};
 use crate::check::Fact;
+use crate::protocol::command::{Order, Report, Step, WatchdogState};
 use crate::protocol::guardians::Guardians;
 use crate::protocol::ids::{NodeUid, Session};
-use crate::protocol::keeper::{Action, DogOp, Keeper, Saved};
+use crate::protocol::keeper::{Action, Keeper, Saved, WatchdogOp};
 use crate::protocol::message::{Body, Message};
-use crate::protocol::order::{Duty, Order, Report, Step};
-use crate::protocol::record::Stance;
+use crate::protocol::record::NodeMode;
 
 /// How many packets wait in the socket of a keeper that does not read.
 const SOCKET_BUFFER: usize = 256;
@@ -73,10 +73,10 @@ pub enum Use {
 impl Use {
     fn of(action: &Action) -> Self {
         match action {
-            Action::Dog(DogOp::Open(_)) => Self::Open,
-            Action::Dog(DogOp::SetTimeout(_)) => Self::SetTimeout,
-            Action::Dog(DogOp::Feed) => Self::Feed,
-            Action::Dog(DogOp::Stop) => Self::Stop,
+            Action::Dog(WatchdogOp::Open(_)) => Self::Open,
+            Action::Dog(WatchdogOp::SetTimeout(_)) => Self::SetTimeout,
+            Action::Dog(WatchdogOp::Feed) => Self::Feed,
+            Action::Dog(WatchdogOp::Stop) => Self::Stop,
             Action::Save(_) => Self::Save,
             Action::SaveBasis(_) => Self::SaveBasis,
             Action::Send(..) => Self::Send,
@@ -229,7 +229,7 @@ impl State {
                         more.sets.extend((!more.sets.contains(set)).then(|| set.clone()));
                     }
                     if let Step::Committed { stance, guardians, .. } = step {
-                        relief = Some(Obligation { armed: *stance == Stance::Armed, sets: vec![guardians.clone()] });
+                        relief = Some(Obligation { armed: *stance == NodeMode::Armed, sets: vec![guardians.clone()] });
                     }
                     boot.obligation.set(now, more);
                 }
@@ -249,7 +249,7 @@ impl State {
             Action::Send(to, message) => self.send(node, to, message),
             Action::Dog(op) => {
                 let result = self.use_watchdog(node, &op);
-                if op != DogOp::Feed || self.setup.trace > 1 {
+                if op != WatchdogOp::Feed || self.setup.trace > 1 {
                     trace!(self, node, "watchdog: {op:?}: {result:?}");
                 }
                 self.hosts[node].boot.keeper.iter_mut().for_each(|run| run.core.dog_done(result.clone()));
@@ -264,7 +264,7 @@ impl State {
                 } else {
                     self.tally.note(Seen::SaveFailed);
                     // As the real store does, so that no successor takes a disarmed node for armed.
-                    if matches!(saved.dog.duty, Duty::Idle | Duty::Stopping) {
+                    if matches!(saved.dog.duty, WatchdogState::Idle | WatchdogState::Stopping) {
                         boot.saved = Saved::default();
                     }
                 }

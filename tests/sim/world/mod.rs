@@ -44,10 +44,10 @@ pub use self::watchdog::Device;
 use crate::check::{Checker, Fact};
 use crate::protocol::agent::Settings;
 use crate::protocol::budget::Budget;
+use crate::protocol::command::ArmParams;
+use crate::protocol::event::FenceEvent;
 use crate::protocol::message::Message;
 use crate::protocol::node::Mode;
-use crate::protocol::notice::Notice;
-use crate::protocol::order::Terms;
 use crate::protocol::time::Timing;
 
 /// What a run starts from.
@@ -67,7 +67,7 @@ impl Setup {
     pub fn new(nodes: usize, timing: Timing) -> Self {
         let settings = Settings {
             mode: Mode::Taint,
-            terms: Terms { timing, device: "/dev/watchdog".into() },
+            terms: ArmParams { timing, device: "/dev/watchdog".into() },
             budget: Budget::Percent(10),
             on_dead_kubelet: false,
             on_dead_runtime: false,
@@ -87,7 +87,7 @@ pub struct State {
     pub troubles: Troubles,
     pub tally: Tally,
     pub meter: Meter,
-    pub notices: Vec<Notice>,
+    pub notices: Vec<FenceEvent>,
     /// Writes that their callers have given up on, and that have yet to reach the store.
     pub late_writes: usize,
     rng: Rng,

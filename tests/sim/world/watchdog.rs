@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use super::{Event, FOREVER, MS, Nanos, SEC, Seen, State, Trouble, nanos};
 use crate::check::Fact;
-use crate::protocol::keeper::{DogOp, DogResult};
-use crate::protocol::order::{Fault, FaultKind};
+use crate::protocol::command::{Fault, WatchdogFaultKind};
+use crate::protocol::keeper::{WatchdogOp, WatchdogResult};
 
 /// The timeout of a device that nobody has set, and the longest that it takes.
 const DEFAULT_TIMEOUT: Nanos = 60 * SEC;
@@ -43,42 +43,46 @@ impl Default for Watchdog {
 }
 
 impl State {
-    pub(super) fn use_watchdog(&mut self, node: usize, op: &DogOp) -> DogResult {
-        let fail = |kind| DogResult::Failed(Fault { kind, message: format!("{kind:?}") });
+    pub(super) fn use_watchdog(&mut self, node: usize, op: &WatchdogOp) -> WatchdogResult {
+        let fail = |kind| WatchdogResult::Failed(Fault { kind, message: format!("{kind:?}") });
         let host = &mut self.hosts[node];
         let (device, dog) = (host.machine.device, &mut host.boot.dog);
-        assert_eq!(dog.open, !matches!(op, DogOp::Open(_)), "n{node}: {op:?} does not fit the state of the device");
+        assert_eq!(
+            dog.open,
+            !matches!(op, WatchdogOp::Open(_)),
+            "n{node}: {op:?} does not fit the state of the device"
+        );
         if self.troubles.any(|trouble| matches!(trouble, Trouble::DeviceFails(one) if *one == node)) {
             dog.has_failed = true;
-            return fail(FaultKind::Unusable);
+            return fail(WatchdogFaultKind::Unusable);
         }
         let result = match (op, device) {
-            (_, Device::Missing) => return fail(FaultKind::Missing),
-            (_, Device::Busy) => return fail(FaultKind::Busy),
-            (_, Device::StopsOnClose) => return fail(FaultKind::StopsOnClose),
-            (DogOp::Open(_), _) => {
+            (_, Device::Missing) => return fail(WatchdogFaultKind::Missing),
+            (_, Device::Busy) => return fail(WatchdogFaultKind::Busy),
+            (_, Device::StopsOnClose) => return fail(WatchdogFaultKind::StopsOnClose),
+            (WatchdogOp::Open(_), _) => {
                 dog.open = true;
                 match dog.deadline {
                     Some(_) => self.tally.note(Seen::ReopenedWhileRunning),
                     None => self.witness(Fact::WatchdogStarts(node)),
                 }
-                DogResult::Opened { unstoppable: device == Device::Nowayout }
+                WatchdogResult::Opened { unstoppable: device == Device::Nowayout }
             }
-            (DogOp::SetTimeout(asked), _) => {
+            (WatchdogOp::SetTimeout(asked), _) => {
                 dog.timeout = nanos(*asked).next_multiple_of(if let Device::Rounds(step) = device { step } else { MS });
-                DogResult::TimeoutSet(Duration::from_nanos(dog.timeout))
+                WatchdogResult::TimeoutSet(Duration::from_nanos(dog.timeout))
             }
-            (DogOp::Feed, _) => DogResult::Fed,
-            (DogOp::Stop, Device::Nowayout) => {
+            (WatchdogOp::Feed, _) => WatchdogResult::Fed,
+            (WatchdogOp::Stop, Device::Nowayout) => {
                 dog.timeout = LONGEST_TIMEOUT;
                 self.witness(Fact::WatchdogStops(node));
                 self.tally.note(Seen::HeldUnstoppable);
-                DogResult::Unstoppable
+                WatchdogResult::Unstoppable
             }
-            (DogOp::Stop, _) => {
+            (WatchdogOp::Stop, _) => {
                 (dog.open, dog.deadline) = (false, None);
                 self.witness(Fact::WatchdogStops(node));
-                return DogResult::Stopped;
+                return WatchdogResult::Stopped;
             }
         };
         self.feed(node);

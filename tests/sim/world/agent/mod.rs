@@ -11,8 +11,8 @@ use super::keeper::{Input, Reply};
 use super::meter::Verb;
 use super::time::Clock;
 use super::{ApiHarm, Blow, Event, FOREVER, MS, Moment, Nanos, SEC, Seen, State, Trouble};
-use crate::protocol::agent::{Api, Setback, Sight};
-use crate::protocol::order::{Order, Report};
+use crate::protocol::agent::{Api, ApiFailure, WatchedNode};
+use crate::protocol::command::{Order, Report};
 
 const ORDER_DEADLINE: Nanos = 700 * MS;
 /// The API server gives up on a request after this.
@@ -22,7 +22,7 @@ pub struct AgentRun {
     pub id: u64,
     pub stalled_until: Nanos,
     pub sigterm: bool,
-    sight: Sight,
+    sight: WatchedNode,
 }
 
 /// The kinds of call to the API server.
@@ -81,7 +81,7 @@ impl State {
             trace!(self, node, "agent starts");
             let id = self.fresh_id();
             self.hosts[node].boot.agent =
-                Some(AgentRun { id, stalled_until: 0, sigterm: false, sight: Sight::Unknown });
+                Some(AgentRun { id, stalled_until: 0, sigterm: false, sight: WatchedNode::Unknown });
             self.stall_agent(node, self.hosts[node].boot.frozen_until.saturating_sub(self.now));
         }
     }
@@ -206,7 +206,7 @@ impl Port {
                         match result {
                             Ok(_) if write && late => state.tally.note(Seen::WriteLandedLate),
                             Ok(_) if write && there + back > deadline => state.tally.note(Seen::WriteUnanswered),
-                            Err(Setback::Conflict) => state.tally.note(Seen::Conflict),
+                            Err(ApiFailure::Conflict) => state.tally.note(Seen::Conflict),
                             _ => {}
                         }
                         answer.set(Some(result));
@@ -217,7 +217,7 @@ impl Port {
         };
         let Some((there, back)) = travel else {
             self.wait(sent + MS, None).await;
-            return Err(Setback::Unknown("refused".into()));
+            return Err(ApiFailure::Unknown("refused".into()));
         };
         if there + back <= deadline {
             self.wait(sent + there + back, None).await;
@@ -227,7 +227,7 @@ impl Port {
             }
         }
         self.wait(sent + deadline, None).await;
-        Err(Setback::Unknown("timed out".into()))
+        Err(ApiFailure::Unknown("timed out".into()))
     }
 
     async fn pass_traps(&self, moment: Moment, call: Call) {

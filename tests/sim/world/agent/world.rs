@@ -8,12 +8,12 @@ use super::super::api::index;
 use super::super::network::PORT;
 use super::super::{ApiHarm, MS, Nanos, SEC, Seen, State, Trouble, nanos};
 use super::{Call, Port};
-use crate::protocol::agent::{Api, Settings, Sight, World};
-use crate::protocol::budget::{Ledger, Slot};
+use crate::protocol::agent::{Api, Settings, WatchedNode, World};
+use crate::protocol::budget::{BudgetSlots, Slot};
+use crate::protocol::command::{Order, Report};
+use crate::protocol::event::{FenceEvent, Kind};
 use crate::protocol::ids::{BootId, NodeName, NodeUid, Version};
 use crate::protocol::node::{DoomedPod, Edit, Node};
-use crate::protocol::notice::{Kind, Notice};
-use crate::protocol::order::{Order, Report};
 use crate::protocol::record::{Lease, Record};
 use crate::protocol::time::Time;
 
@@ -67,11 +67,11 @@ impl World for Port {
         !self.state.borrow().kubelet_runs(self.node)
     }
 
-    async fn last_words(&self, _: &BootId) -> Option<String> {
+    async fn reset_reason(&self, _: &BootId) -> Option<String> {
         None
     }
 
-    fn announce(&self, notice: Notice) {
+    fn announce(&self, notice: FenceEvent) {
         if self.is_alive() {
             let mut state = self.state.borrow_mut();
             trace!(state, self.node, "says {:?} of {}: {}", notice.kind, notice.node, notice.message);
@@ -86,15 +86,15 @@ impl World for Port {
         self.order(order).await
     }
 
-    fn own_node(&self) -> Sight {
+    fn own_node(&self) -> WatchedNode {
         let (state, node) = (&mut *self.state.borrow_mut(), self.node);
         let entry = &state.api.entries[node];
         let stale = state.now < entry.node_changed + WATCH_LAG
             || state.troubles.api(node).any(|(harm, _)| !matches!(harm, ApiHarm::ReadOnly | ApiHarm::Flaky))
             || state.troubles.any(|trouble| matches!(trouble, Trouble::StaleWatch(one) if *one == node));
-        let Some(run) = &mut state.hosts[node].boot.agent else { return Sight::Unknown };
+        let Some(run) = &mut state.hosts[node].boot.agent else { return WatchedNode::Unknown };
         if !stale {
-            run.sight = entry.node.clone().map_or(Sight::Gone, Sight::Seen);
+            run.sight = entry.node.clone().map_or(WatchedNode::Gone, WatchedNode::Seen);
         }
         run.sight.clone()
     }
@@ -189,11 +189,11 @@ impl World for Port {
         self.read(Call::OtherList, move |state| state.api.entries[node].idle_volumes.iter().map(name).collect()).await
     }
 
-    async fn ledger(&self) -> Api<Ledger> {
+    async fn ledger(&self) -> Api<BudgetSlots> {
         self.read(Call::ReadLedger, |state| state.api.ledger.clone()).await
     }
 
-    async fn write_ledger(&self, old: &Ledger, slots: Vec<Slot>) -> Api<()> {
+    async fn write_ledger(&self, old: &BudgetSlots, slots: Vec<Slot>) -> Api<()> {
         let (by, version) = (self.node, old.version.clone());
         self.call(Call::WriteLedger, DEADLINE, move |state| state.write_ledger(by, version, slots)).await
     }

@@ -1,0 +1,76 @@
+//! Disarming a node for which no agent runs: on the way out, or under the name that it had before.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::watch;
+
+use super::{Options, lock, systemd};
+use crate::cluster::Cluster;
+use crate::fencing::{Fencing, StatusReader};
+use crate::keeper::control::{Link, Request};
+use crate::node::kubelet;
+use crate::protocol::command::{Order, WatchdogState};
+
+/// The pause after the keeper has turned out to be armed for someone else.
+const FOREIGN_PAUSE: Duration = Duration::from_secs(5);
+
+/// Returns once the node is not armed. While another agent runs, it waits for that one to disarm the node or to end.
+pub async fn disarm(options: &Options) -> anyhow::Result<()> {
+    while let Some(name) = armed_as(options).await? {
+        let mut pause = lock::POLL;
+        if let Some(_lock) = lock::try_take(&options.paths)? {
+            tracing::info!("disarming the node");
+            // To give up would have the caller kill an armed keeper. The credentials are read anew each time.
+            if let Err(foreign) = disarm_as(options, name, |_, _| ()).await? {
+                tracing::error!("{foreign}");
+                pause = FOREIGN_PAUSE;
+            }
+        }
+        tokio::time::sleep(pause).await;
+    }
+    Ok(())
+}
+
+/// Disarms the node if it is armed under another name than `name`. The caller holds the lock.
+pub(super) async fn under_former_name(options: &Options, name: &str) -> anyhow::Result<()> {
+    let Some(former) = armed_as(options).await?.filter(|former| former != name) else { return Ok(()) };
+    tracing::warn!(
+        "this node is armed as {former}, and is disarmed before it runs as {name}; if these credentials may not \
+         write Lease {former}, delete that Lease"
+    );
+    let report = |status, host| drop(tokio::spawn(systemd::report(status, host, options.settle_timeout)));
+    if let Err(foreign) = disarm_as(options, former, report).await? {
+        tracing::error!("{foreign}");
+    }
+    Ok(())
+}
+
+/// The name under which the keeper is armed, which a change of the host's does not follow.
+pub(super) async fn armed_as(options: &Options) -> anyhow::Result<Option<String>> {
+    use WatchdogState::{Armed, Starting, Stopping};
+    match Link::new(&options.paths.keeper_dir).call(&Request::Order(Order::Report)).await {
+        Ok(reply) if matches!(reply.report.duty, Starting | Armed | Stopping) => match reply.report.identity {
+            Some(identity) => Ok(Some(identity.ward.name.to_string())),
+            None => options.node_name().map(Some),
+        },
+        // A keeper that is there but slow to answer may be armed.
+        Err(error) if error.kind() == std::io::ErrorKind::TimedOut => options.node_name().map(Some),
+        _ => Ok(None),
+    }
+}
+
+/// The caller holds the lock. `started` gets the status and the API server's host. The inner error says that the
+/// keeper is not this node's to disarm.
+async fn disarm_as(
+    options: &Options,
+    name: String,
+    started: impl FnOnce(StatusReader, String),
+) -> anyhow::Result<Result<(), String>> {
+    let cluster = Cluster::connect(options.kubeconfig.as_deref()).await?;
+    let (own_node, host) = (cluster.watch_node(&name), cluster.host());
+    let (config, kubelet) = (watch::channel(Arc::default()).1, kubelet::watch(options.kubelet_health));
+    let (fencing, status) = Fencing::new(name.into(), cluster, config, own_node.subscribe(), kubelet, &options.paths)?;
+    started(status, host);
+    Ok(fencing.run(async {}).await)
+}

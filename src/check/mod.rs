@@ -1,0 +1,153 @@
+//! What `belay check` tests. Nothing here changes the host or the cluster.
+
+mod addresses;
+mod planes;
+mod reach;
+mod watchdog;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::Serialize;
+
+use crate::cluster::Cluster;
+use crate::cluster::access::{Access, SERVICE_ACCOUNT};
+use crate::config::Config;
+use crate::keeper::HostPaths;
+use crate::keeper::control::{Link, Request};
+use crate::protocol::command::{Order, WatchdogState};
+use crate::protocol::ids::listed;
+use crate::text::first_few;
+
+/// The most items that one finding names.
+const NAMED: usize = 6;
+
+/// The findings, as `belay check -o json` prints them.
+#[derive(Debug, Serialize)]
+pub struct Report {
+    /// The version of this format.
+    pub version: u32,
+    /// Nothing failed.
+    pub ok: bool,
+    /// Every finding.
+    pub findings: Vec<Finding>,
+}
+
+/// The result of one check.
+#[derive(Debug, Serialize)]
+pub struct Finding {
+    /// How bad it is.
+    pub level: Level,
+    /// What was checked, such as `watchdog` or `plane data`.
+    pub check: String,
+    /// What was found.
+    pub message: String,
+    /// What to do, unless all is well.
+    pub fix: Option<String>,
+}
+
+/// How bad a finding is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Level {
+    /// All is well.
+    Ok,
+    /// It may be meant, or could not be told for sure.
+    Warn,
+    /// Belay would not work as configured.
+    Fail,
+}
+
+/// Where the check runs.
+pub struct Site {
+    /// The host, and its keeper if it has one.
+    pub paths: HostPaths,
+    /// Credentials for the API server, if they were named.
+    pub kubeconfig: Option<PathBuf>,
+    /// How long other nodes may take to answer.
+    pub patience: Duration,
+}
+
+/// Checks a valid config, and the host and the cluster unless there is no `site`.
+pub async fn run(config: &Config, site: Option<&Site>) -> Vec<Finding> {
+    let fencing = format!("mode {:?}, profile {:?}", config.fencing.mode, config.fencing.profile).to_lowercase();
+    let mut found = vec![Finding::ok("config", "valid"), Finding::ok("fencing", fencing)];
+    for plane in &config.planes {
+        found.extend(planes::check(plane, site.is_some()).await);
+    }
+    let Some(site) = site else { return found };
+    let keeper = Link::new(&site.paths.keeper_dir).call(&Request::Order(Order::Report)).await.ok();
+    let held =
+        keeper.as_ref().filter(|it| it.report.duty != WatchdogState::Idle).and_then(|it| it.report.terms.as_ref());
+    found.extend(watchdog::check(&config.fencing, &site.paths.host(), held.map(|terms| &*terms.device)));
+    found.push(reach::port(config.fencing.port.get(), keeper.and_then(|it| it.listening.ok())));
+    match Cluster::connect(site.kubeconfig.as_deref()).await {
+        Ok(cluster) => {
+            if let Err(error) = in_cluster(config, site, &cluster, &mut found).await {
+                found.push(Finding::fail("cluster", error, "check the credentials, and the way to the API server"));
+            }
+        }
+        Err(error) if site.kubeconfig.is_some() => {
+            found.push(Finding::fail("cluster", format!("{error:#}"), "correct --kubeconfig"));
+        }
+        Err(_) => {
+            let skipped = "there are no credentials, so RBAC, other nodes' addresses and UDP reach were not checked";
+            found.push(Finding::warn("cluster", skipped, "pass --kubeconfig"));
+        }
+    }
+    found
+}
+
+async fn in_cluster(config: &Config, site: &Site, cluster: &Cluster, found: &mut Vec<Finding>) -> anyhow::Result<()> {
+    found.push(rights(&cluster.agent_access().await?));
+    let members = cluster.node_list().await?;
+    found.extend(addresses::check(config, &members, &cluster.api_service_ips().await?));
+    found.extend(reach::others(&config.fencing, cluster, &members, site.patience).await);
+    Ok(())
+}
+
+fn rights(Access { user, needed, lacking }: &Access) -> Finding {
+    if lacking.is_empty() {
+        return Finding::ok("rbac", format!("{user} has all {needed} rights that an agent needs"));
+    }
+    if user != SERVICE_ACCOUNT {
+        let fix = "bind this identity to the roles in daemonset/rbac.yaml, or check with an administrator's";
+        return Finding::fail("rbac", format!("{user} may not {}", some_of(lacking)), fix);
+    }
+    match lacking.len() == *needed {
+        true => Finding::warn("rbac", "Belay is not installed yet", "`kubectl apply -k daemonset/` grants its rights"),
+        false => Finding::fail("rbac", format!("{user} may not {}", some_of(lacking)), "apply daemonset/rbac.yaml"),
+    }
+}
+
+fn some_of(items: &[impl ToString]) -> String {
+    listed(first_few(items.iter().map(ToString::to_string), NAMED))
+}
+
+impl Report {
+    /// The report of these findings.
+    pub fn of(findings: Vec<Finding>) -> Self {
+        Self { version: 1, ok: findings.iter().all(|finding| finding.level != Level::Fail), findings }
+    }
+}
+
+impl Finding {
+    fn ok(check: &str, message: impl ToString) -> Self {
+        Self { level: Level::Ok, check: check.into(), message: message.to_string(), fix: None }
+    }
+
+    fn warn(check: &str, message: impl ToString, fix: impl ToString) -> Self {
+        Self { level: Level::Warn, fix: Some(fix.to_string()), ..Self::ok(check, message) }
+    }
+
+    /// A failure.
+    pub fn fail(check: &str, message: impl ToString, fix: impl ToString) -> Self {
+        Self { level: Level::Fail, ..Self::warn(check, message, fix) }
+    }
+
+    /// A failure from one of Belay's errors, which read "what is wrong; what to do".
+    fn from_error(check: &str, error: &str, otherwise: &str) -> Self {
+        let (message, fix) = error.split_once("; ").unwrap_or((error, otherwise));
+        Self::fail(check, message, fix)
+    }
+}

@@ -1,0 +1,89 @@
+//! Every Node with its Lease, for commands that an operator runs. No agent reads this much.
+
+use std::collections::BTreeMap;
+use std::fmt::Debug;
+use std::net::IpAddr;
+use std::time::{Duration, SystemTime};
+
+use ipnet::IpNet;
+use k8s_openapi::api::core::v1 as core;
+use kube::api::ListParams;
+use kube::{Api, ResourceExt};
+use serde::de::DeserializeOwned;
+
+use super::conditions::Condition;
+use super::{ApiError, Cluster, leases, nodes};
+use crate::protocol::node::Node;
+use crate::protocol::record::Lease;
+
+const PAGE: u32 = 250;
+const PAGE_DEADLINE: Duration = Duration::from_secs(20);
+
+/// A node of the cluster.
+#[derive(Clone, Debug)]
+pub struct ListedNode {
+    /// Its Node.
+    pub node: Node,
+    /// Belay's conditions on that.
+    pub conditions: Vec<Condition>,
+    /// Its `spec.podCIDRs`.
+    pub pod_cidrs: Vec<IpNet>,
+    /// Its agent's Lease.
+    pub lease: Option<Lease>,
+    /// When that was last renewed, by the node's clock.
+    pub renewed: Option<SystemTime>,
+}
+
+impl Cluster {
+    /// Every node, in the order of their names.
+    pub async fn node_list(&self) -> Result<Vec<ListedNode>, ApiError> {
+        let mut members = self.pages("Nodes", self.nodes(), member).await?;
+        let leases = self.pages("Leases", self.leases(), |lease| {
+            let renewed = lease.spec.as_ref().and_then(|spec| Some(SystemTime::from(spec.renew_time.as_ref()?.0)));
+            (lease.name_any(), (Some(leases::from_k8s(&lease)), renewed))
+        });
+        let mut leases = BTreeMap::from_iter(leases.await?);
+        for member in &mut members {
+            (member.lease, member.renewed) = leases.remove(member.node.name.as_str()).unwrap_or_default();
+        }
+        members.sort_by(|a, b| a.node.name.cmp(&b.node.name));
+        Ok(members)
+    }
+
+    /// The addresses of the Service `kubernetes`, which lie in the cluster's Service ranges.
+    pub async fn api_service_ips(&self) -> Result<Vec<IpAddr>, ApiError> {
+        let api = Api::<core::Service>::namespaced(self.client(), "default");
+        let service = self.call("read Service kubernetes".into(), api.get("kubernetes")).await?;
+        let ips = service.spec.and_then(|spec| spec.cluster_ips).unwrap_or_default();
+        Ok(ips.iter().filter_map(|ip| ip.parse().ok()).collect())
+    }
+
+    async fn pages<K: Clone + DeserializeOwned + Debug, T>(
+        &self,
+        what: &str,
+        api: Api<K>,
+        from_k8s: impl Fn(K) -> T,
+    ) -> Result<Vec<T>, ApiError> {
+        let (mut params, mut all) = (ListParams::default().limit(PAGE), Vec::new());
+        loop {
+            let page = self.call_within(PAGE_DEADLINE, format!("list {what}"), api.list(&params)).await?;
+            all.extend(page.items.into_iter().map(&from_k8s));
+            match page.metadata.continue_.filter(|token| !token.is_empty()) {
+                Some(token) => params = params.continue_token(&token),
+                None => return Ok(all),
+            }
+        }
+    }
+}
+
+fn member(node: core::Node) -> ListedNode {
+    let conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    let cidrs = node.spec.iter().flat_map(|spec| spec.pod_cidrs.iter().flatten());
+    ListedNode {
+        node: nodes::from_k8s(&node),
+        conditions: conditions.filter_map(Condition::of_belay).collect(),
+        pod_cidrs: cidrs.filter_map(|cidr| cidr.parse().ok()).collect(),
+        lease: None,
+        renewed: None,
+    }
+}

@@ -1,0 +1,108 @@
+//! The CSI node driver `csi.belay.dev`, which brings the socket's folder into pods that may not use hostPath.
+//!
+//! One socket in the kubelet's `plugins_registry` serves both the registration and the driver, so no sidecar is needed.
+
+mod authority;
+mod messages;
+mod volume;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::routing::{MethodRouter, post};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::service::TowerToHyperService;
+use tonic::Status;
+
+use self::messages::{Empty, NodeInfo, PluginInfo, Publish, Registered, Registration, Unpublish};
+use self::volume::Volumes;
+use crate::blocking::blocking;
+use crate::sys::unix_listener::{accept, listen};
+
+/// The driver's name in a pod's `csi` volume.
+pub const DRIVER: &str = "csi.belay.dev";
+/// The kubelet's `--root-dir` unless it was told otherwise.
+pub const DEFAULT_KUBELET_DIR: &str = "/var/lib/kubelet";
+/// The pause between looks for a kubelet that has not started yet.
+const RETRY: Duration = Duration::from_secs(2);
+
+/// Serves the kubelet whose root folder is `kubelet` until the agent ends. Each volume shows the folder of `socket`.
+///
+/// It never fails: the rest of the agent must run without it, and may start before the kubelet has.
+pub async fn serve(node: Arc<str>, kubelet: PathBuf, socket: PathBuf) {
+    let (registry, mut warned) = (kubelet.join("plugins_registry"), false);
+    let listener = loop {
+        let registry = registry.clone();
+        let bound = blocking(move || {
+            let fix = "set --kubelet-dir, or the DaemonSet's volume `kubelet`, to the kubelet's --root-dir";
+            anyhow::ensure!(registry.is_dir(), "{} is missing; {fix}", registry.display());
+            listen(&registry.join(format!("{DRIVER}.sock")), 0o600)
+        });
+        match bound.await {
+            Ok(listener) => break listener,
+            Err(error) if !std::mem::replace(&mut warned, true) => tracing::warn!("no CSI driver yet: {error:#}"),
+            Err(_) => {}
+        }
+        tokio::time::sleep(RETRY).await;
+    };
+    let router = router(node.to_string(), Volumes::new(&kubelet, &socket));
+    loop {
+        let (stream, service) = (accept(&listener).await, TowerToHyperService::new(router.clone()));
+        tokio::spawn(async move {
+            let stream = TokioIo::new(authority::without(stream));
+            let http = hyper::server::conn::http2::Builder::new(TokioExecutor::new());
+            if let Err(error) = http.serve_connection(stream, service).await {
+                tracing::debug!("a connection from the kubelet ended early: {error}");
+            }
+        });
+    }
+}
+
+fn router(node_id: String, volumes: Volumes) -> Router {
+    let (publisher, unpublisher) = (volumes.clone(), volumes);
+    let registration = |_: Empty| {
+        // With no endpoint, the kubelet calls the driver on this same socket.
+        Ok(Registration { kind: "CSIPlugin".into(), name: DRIVER.into(), supported_versions: vec!["1.0.0".into()] })
+    };
+    let registered = |status: Registered| {
+        match status.plugin_registered {
+            true => tracing::info!("the kubelet has registered the CSI driver {DRIVER}"),
+            false => tracing::warn!("the kubelet did not register the CSI driver, and will retry: {}", status.error),
+        }
+        Ok(Empty {})
+    };
+    let plugin = |_: Empty| Ok(PluginInfo { name: DRIVER.into(), vendor_version: env!("CARGO_PKG_VERSION").into() });
+    let nothing = |_: Empty| Ok(Empty {});
+    Router::new()
+        .route("/pluginregistration.Registration/GetInfo", unary(registration))
+        .route("/pluginregistration.Registration/NotifyRegistrationStatus", unary(registered))
+        .route("/csi.v1.Identity/GetPluginInfo", unary(plugin))
+        .route("/csi.v1.Identity/GetPluginCapabilities", unary(nothing))
+        .route("/csi.v1.Identity/Probe", unary(nothing))
+        .route("/csi.v1.Node/NodeGetCapabilities", unary(nothing))
+        .route("/csi.v1.Node/NodeGetInfo", unary(move |_: Empty| Ok(NodeInfo { node_id: node_id.clone() })))
+        .route("/csi.v1.Node/NodePublishVolume", unary(move |it: Publish| publisher.publish(&it).map(|()| Empty {})))
+        .route(
+            "/csi.v1.Node/NodeUnpublishVolume",
+            unary(move |it: Unpublish| unpublisher.unpublish(&it.target_path).map(|()| Empty {})),
+        )
+        .fallback(async || Status::unimplemented("not offered by this driver").into_http::<axum::body::Body>())
+}
+
+/// A gRPC method with one message each way. `method` may block.
+fn unary<In, Out>(method: impl Fn(In) -> Result<Out, Status> + Send + Sync + 'static) -> MethodRouter
+where
+    In: prost::Message + Default + 'static,
+    Out: prost::Message + 'static,
+{
+    let method = Arc::new(method);
+    let service = tower::service_fn(move |request: tonic::Request<In>| {
+        let method = method.clone();
+        blocking(move || method(request.into_inner()).map(tonic::Response::new))
+    });
+    post(move |request: axum::extract::Request| async move {
+        tonic::server::Grpc::new(tonic_prost::ProstCodec::<Out, In>::default()).unary(service, request).await
+    })
+}

@@ -1,0 +1,78 @@
+//! Turning notices into log lines, Events and counts. An Event waits here while the API is away.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, VecDeque};
+use std::time::{Duration, SystemTime};
+
+use tokio::sync::Notify;
+
+use crate::cluster::events::Event;
+use crate::cluster::{Cluster, Failure};
+use crate::protocol::event::FenceEvent;
+
+const MOST_WAITING: usize = 128;
+const REMEMBERED: usize = 256;
+const RETRY: Duration = Duration::from_secs(3);
+
+#[derive(Default)]
+pub(super) struct EventQueue {
+    waiting: RefCell<VecDeque<Event>>,
+    arrived: Notify,
+    /// Recent notices. A procedure may repeat one for as long as its cause lasts.
+    seen: RefCell<VecDeque<FenceEvent>>,
+    /// The Events that this agent was the first to record, by reason. So the sum over all agents counts each once.
+    pub recorded: RefCell<BTreeMap<String, u64>>,
+}
+
+impl EventQueue {
+    pub fn push(&self, notice: FenceEvent) {
+        let (mut seen, mut waiting) = (self.seen.borrow_mut(), self.waiting.borrow_mut());
+        if seen.iter().any(|old| (old.kind, &old.uid, &old.occasion) == (notice.kind, &notice.uid, &notice.occasion)) {
+            return;
+        }
+        let (reason, warning) = (format!("{:?}", notice.kind), notice.kind.is_warning());
+        match warning {
+            true => tracing::warn!("{} {reason}: {}", notice.node, notice.message),
+            false => tracing::info!("{} {reason}: {}", notice.node, notice.message),
+        }
+        if waiting.len() < MOST_WAITING {
+            let (name, uid, message) = (notice.node.to_string(), notice.uid.to_string(), notice.message.clone());
+            let occasion = notice.occasion.clone();
+            waiting.push_back(Event {
+                namespace: None,
+                name,
+                uid,
+                warning,
+                reason,
+                message,
+                occasion,
+                at: SystemTime::now(),
+            });
+            self.arrived.notify_one();
+        }
+        seen.truncate(REMEMBERED - 1);
+        seen.push_front(notice);
+    }
+
+    pub async fn deliver(&self, cluster: &Cluster, node: &str) {
+        loop {
+            self.arrived.notified().await;
+            while !self.flush(cluster, node).await {
+                tokio::time::sleep(RETRY).await;
+            }
+        }
+    }
+
+    /// Sends what is waiting. False if some is left.
+    pub async fn flush(&self, cluster: &Cluster, node: &str) -> bool {
+        loop {
+            let Some(event) = self.waiting.borrow().front().cloned() else { return true };
+            match cluster.record_event(node, &event).await {
+                Ok(new) => *self.recorded.borrow_mut().entry(event.reason).or_default() += u64::from(new),
+                Err(error) if error.failure == Failure::Invalid => tracing::warn!("{error}"),
+                Err(_) => return false,
+            }
+            self.waiting.borrow_mut().pop_front();
+        }
+    }
+}

@@ -1,0 +1,272 @@
+//! What an agent tells its keeper, and what the keeper reports back.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::guardians::{Guardian, Guardians};
+use super::ids::{NodeName, NodeUid, Session, Ward};
+use super::message::{FenceReason, FenceRequest};
+use super::record::NodeMode;
+use super::time::{Time, Timing};
+
+/// An order to the keeper. Each is answered with a [`Report`], once the keeper has acted on it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Order {
+    /// Only report.
+    Report,
+    /// This is who you are.
+    Identify(Identity),
+    /// A step in the life of the node's Lease. The keeper ignores one whose `serial` is not above
+    /// the last, so an order that was given up on cannot overtake its successors.
+    Lease {
+        /// Whose Lease it is. An armed keeper ignores another's.
+        ward: Ward,
+        /// When the order was issued.
+        serial: Time,
+        /// The step.
+        step: Step,
+    },
+    /// Heartbeat to these too for a moment, to see which answer.
+    Try(Vec<Guardian>),
+    /// Tell the guardians that this node cannot count on the API. That lapses unless it is repeated.
+    Rely,
+    /// Ask the guardians for a fence. The plea lapses unless it is repeated.
+    Plead(FenceReason),
+    /// Stop asking on this ground.
+    Withdraw(FenceReason),
+    /// Tell this ward that its plea is granted.
+    Grant {
+        /// The ward.
+        ward: Ward,
+        /// The plea's ID.
+        plea: Time,
+    },
+    /// Ask these guardians for their silence about this ward, in place of any earlier query about it.
+    Query {
+        /// The ward.
+        ward: Ward,
+        /// The guardians that its Lease names.
+        guardians: Guardians,
+    },
+}
+
+/// A step in the life of the node's Lease.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Step {
+    /// Start the watchdog, because `Armed` is about to be sent (rule 3).
+    Arm(ArmParams),
+    /// A write that names these guardians is about to be sent (rule 4).
+    Propose(Guardians),
+    /// A write succeeded, so no earlier one can still land.
+    Committed {
+        /// When it was sent.
+        sent: Time,
+        /// What it said.
+        stance: NodeMode,
+        /// The guardians that it named.
+        guardians: Guardians,
+        /// The timing that it named.
+        timing: Timing,
+    },
+    /// The Lease says that this very boot is fenced.
+    FoundFenced,
+}
+
+/// Who a keeper speaks for.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity {
+    /// As a ward.
+    pub ward: Ward,
+    /// As a guardian.
+    pub uid: NodeUid,
+}
+
+/// What an arming asks for.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ArmParams {
+    /// The profile's timing.
+    pub timing: Timing,
+    /// The watchdog's path on the host.
+    pub device: std::sync::Arc<str>,
+}
+
+/// What the keeper owes the watchdog.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum WatchdogState {
+    /// Nothing: it does not run.
+    #[default]
+    Idle,
+    /// To start it. `Armed` has not been sent.
+    Starting,
+    /// To feed it while the permit lasts.
+    Armed,
+    /// Never to feed it again.
+    Halted(Halt),
+    /// To stop it. `Unarmed` is committed.
+    Stopping,
+    /// To feed it with no permit, because the node is unarmed and the device cannot be stopped.
+    Held,
+}
+
+impl WatchdogState {
+    /// Whether a Lease may say `Armed` on the strength of this watchdog.
+    pub fn is_bound(self) -> bool {
+        matches!(self, Self::Armed | Self::Halted(_))
+    }
+}
+
+/// Why a keeper has stopped feeding for good.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Halt {
+    /// A guardian granted its plea.
+    Granted(FenceReason),
+    /// The watchdog should have fired already.
+    Overdue,
+}
+
+/// Why the watchdog cannot be used.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WatchdogFault {
+    /// The kind of fault.
+    pub kind: WatchdogFaultKind,
+    /// What failed and what to do, for an operator.
+    pub message: String,
+}
+
+/// The kinds of [`WatchdogFault`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum WatchdogFaultKind {
+    /// There is no such device.
+    Missing,
+    /// Another program holds it.
+    Busy,
+    /// It stops on any close, so killing the keeper would leave the node running.
+    StopsOnClose,
+    /// Anything else.
+    Unusable,
+}
+
+/// The keeper's state at one moment.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Report {
+    /// That moment.
+    pub now: Time,
+    /// This run of the keeper.
+    pub session: Session,
+    /// Who it speaks for.
+    pub identity: Option<Identity>,
+    /// What it owes the watchdog.
+    pub duty: WatchdogState,
+    /// What the current or last arming asked for.
+    pub terms: Option<ArmParams>,
+    /// The timing in force.
+    pub timing: Timing,
+    /// Why the last use of the watchdog failed.
+    pub fault: Option<WatchdogFault>,
+    /// The device cannot be stopped (nowayout).
+    pub unstoppable: bool,
+    /// A keeper that started now would know all this.
+    pub saved: bool,
+    /// It has been told to end, and waits to be disarmed.
+    pub leaving: bool,
+    /// It keeps the permit of observe mode.
+    pub rehearsing: bool,
+    /// When that permit last ran out, or the keeper had stalled for as long as a watchdog waits.
+    pub lapsed: Option<Time>,
+    /// When the permit ends.
+    pub permit: Option<Time>,
+    /// When the newest heartbeat that enough guardians answered was sent.
+    pub promised: Option<Time>,
+    /// Each guardian set that the Lease may name.
+    pub sets: Vec<Guardians>,
+    /// Its own plea.
+    pub plea: Option<FenceRequest>,
+    /// Its guardians, and those it tries out.
+    pub contacts: Vec<GuardianStatus>,
+    /// The wards that it has answered in the last minute.
+    pub wards: Vec<WardStatus>,
+    /// Its recent queries.
+    pub queries: Vec<SentQuery>,
+}
+
+impl Report {
+    /// Whether three heartbeats in a row have lacked the answers that make a permit.
+    pub fn unanswered(&self) -> bool {
+        self.promised.is_none_or(|sent| self.now.since(sent) > self.timing.heartbeat() * 7 / 2)
+    }
+
+    /// The ward whose Lease may say `Armed` on the strength of this keeper's watchdog.
+    pub fn bound_to(&self) -> Option<&Ward> {
+        self.identity.as_ref().filter(|_| self.duty.is_bound()).map(|identity| &identity.ward)
+    }
+
+    /// What it knows of this ward.
+    pub fn heard(&self, ward: &Ward) -> Option<&WardStatus> {
+        self.wards.iter().find(|heard| heard.ward == *ward)
+    }
+
+    /// What it knows of this guardian.
+    pub fn contact(&self, uid: &NodeUid) -> Option<&GuardianStatus> {
+        self.contacts.iter().find(|contact| contact.uid == *uid)
+    }
+}
+
+/// A keeper that this one heartbeats to.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct GuardianStatus {
+    /// Its node.
+    pub name: NodeName,
+    /// Its node's UID.
+    pub uid: NodeUid,
+    /// When the newest heartbeat that it answered was sent.
+    pub promised: Option<Time>,
+    /// How long that answer took.
+    pub round_trip: Duration,
+    /// How many wards it has.
+    pub load: u16,
+}
+
+/// A ward that this keeper has answered.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct WardStatus {
+    /// The ward.
+    pub ward: Ward,
+    /// When it was last answered.
+    pub answered: Time,
+    /// The time between its heartbeats.
+    pub every: Duration,
+    /// False if it was only trying this keeper out.
+    pub enlisted: bool,
+    /// The plea in its last heartbeat.
+    pub plea: Option<FenceRequest>,
+}
+
+impl WardStatus {
+    /// When its next heartbeat counts as missed.
+    pub fn missed_at(&self) -> Time {
+        self.answered + self.every * 3 / 2
+    }
+}
+
+/// One query and its answers so far.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SentQuery {
+    /// The ward that it is about.
+    pub ward: Ward,
+    /// When it was sent.
+    pub sent: Time,
+    /// At most one answer from each guardian.
+    pub answers: Vec<Answer>,
+}
+
+/// One guardian's answer to a query.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Answer {
+    /// The guardian.
+    pub guardian: NodeUid,
+    /// Its silence when it answered.
+    pub silence: Duration,
+    /// From the sending of the query to the arrival of this answer.
+    pub round_trip: Duration,
+}

@@ -1,0 +1,67 @@
+//! What an agent tells operators. Each notice becomes a log line, an Event and a count.
+
+use super::ids::{NodeName, NodeUid};
+use super::record::Record;
+
+/// Something that happened to a node.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct FenceEvent {
+    /// The node.
+    pub node: NodeName,
+    /// Its UID.
+    pub uid: NodeUid,
+    /// What happened.
+    pub kind: Kind,
+    /// EventQueue of one kind, node and occasion are the same notice, whichever agents give them.
+    pub occasion: String,
+    /// The detail.
+    pub message: String,
+}
+
+/// The kinds of [`FenceEvent`]. Their names are the reasons of the Events.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Kind {
+    /// The node armed.
+    Armed,
+    /// It disarmed, by choice.
+    Disarmed,
+    /// It should be armed and cannot be.
+    CannotArm,
+    /// A guardian granted its plea.
+    FenceGranted,
+    /// A guardian would grant its plea, but the budget is spent.
+    FenceRefused,
+    /// It is proven to be down.
+    Fenced,
+    /// It is tainted, and its pods are deleted.
+    FailedOver,
+    /// It is proven to be down, but Belay does not taint it.
+    NotTainted,
+    /// It is silent, and too few of its guardians are left to prove that it is down.
+    CannotProve,
+    /// Observe mode: it would have been fenced.
+    WouldFence,
+    /// Observe mode: it would have reset itself.
+    WouldReset,
+    /// It is back from a reset.
+    Rebooted,
+    /// Its taint is removed.
+    Rejoined,
+    /// It runs, although its Lease says that this boot is over.
+    RunningWhileFenced,
+}
+
+impl Kind {
+    /// Whether an operator should look.
+    pub fn is_warning(self) -> bool {
+        !matches!(self, Self::Armed | Self::Disarmed | Self::Rejoined)
+    }
+}
+
+impl FenceEvent {
+    /// A notice about the boot that `record` names. `occasion` tells it from others of that boot.
+    pub fn about(record: &Record, kind: Kind, occasion: u64, message: String) -> Self {
+        let occasion = format!("{}/{occasion}", record.boot);
+        Self { node: record.node.clone(), uid: record.uid.clone(), kind, occasion, message }
+    }
+}

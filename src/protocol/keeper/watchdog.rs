@@ -1,0 +1,247 @@
+//! When to open, feed and stop the watchdog (rules 2 and 3).
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::super::command::{ArmParams, Halt, WatchdogFault, WatchdogFaultKind, WatchdogState};
+use super::super::time::{Time, Timing};
+
+/// One use of the watchdog. Every one of them feeds it, if it succeeds.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum WatchdogOp {
+    /// Open this device, which starts it. Refuse one that stops on any close.
+    Open(Arc<str>),
+    /// Set the shortest timeout that it takes from this one up, and read it back.
+    SetTimeout(Duration),
+    /// Feed it.
+    Feed,
+    /// Stop and close it. If it cannot be stopped, keep it open and give it its longest timeout.
+    Stop,
+}
+
+/// What came of a [`WatchdogOp`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum WatchdogResult {
+    /// It is open.
+    Opened {
+        /// It is known that it cannot be stopped.
+        unstoppable: bool,
+    },
+    /// This is its timeout now.
+    TimeoutSet(Duration),
+    /// It is fed.
+    Fed,
+    /// It is stopped and closed.
+    Stopped,
+    /// It cannot be stopped, and is still open.
+    Unstoppable,
+    /// The operation failed, and left the device open or closed as it was.
+    Failed(WatchdogFault),
+}
+
+/// What is saved about the watchdog.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SavedWatchdog {
+    /// What the keeper owes it.
+    pub duty: WatchdogState,
+    /// What the current or last arming asked for.
+    pub terms: Option<ArmParams>,
+    /// The device that may be running. One that cannot be stopped stays, whatever new terms say.
+    pub device: Option<Arc<str>>,
+    /// The timing in force.
+    pub timing: Timing,
+}
+
+impl Default for SavedWatchdog {
+    fn default() -> Self {
+        Self { duty: WatchdogState::Idle, terms: None, device: None, timing: Timing::DEFAULT }
+    }
+}
+
+pub(super) struct Dog {
+    state: SavedWatchdog,
+    changed: bool,
+    handle: Handle,
+    unstoppable: bool,
+    fault: Option<WatchdogFault>,
+    /// A heartbeat has passed since the last feed.
+    hungry: bool,
+    /// An operation has failed since the last heartbeat.
+    resting: bool,
+    reset_tried: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Handle {
+    Closed,
+    Open,
+    /// Open, with the timeout that the duty calls for.
+    Timed,
+}
+
+impl Dog {
+    pub fn new(mut state: SavedWatchdog) -> Self {
+        // A keeper that died while starting never reported `Armed`, so none was sent.
+        if state.duty == WatchdogState::Starting {
+            state.duty = WatchdogState::Stopping;
+        }
+        let (changed, unstoppable, resting, reset_tried) = Default::default();
+        Self { state, changed, handle: Handle::Closed, unstoppable, fault: None, hungry: true, resting, reset_tried }
+    }
+
+    pub fn state(&self) -> &SavedWatchdog {
+        &self.state
+    }
+
+    pub fn duty(&self) -> WatchdogState {
+        self.state.duty
+    }
+
+    pub fn timing(&self) -> Timing {
+        self.state.timing
+    }
+
+    pub fn fault(&self) -> Option<&WatchdogFault> {
+        self.fault.as_ref()
+    }
+
+    pub fn unstoppable(&self) -> bool {
+        self.unstoppable
+    }
+
+    pub fn take_changed(&mut self) -> bool {
+        std::mem::take(&mut self.changed)
+    }
+
+    /// Rule 2: a feed must not keep the node running past its permit.
+    pub fn may_feed(&self, now: Time, permit: Option<Time>) -> bool {
+        permit.is_some_and(|end| now + self.timing().watchdog() <= end)
+    }
+
+    fn overdue(&self, now: Time, permit: Option<Time>) -> bool {
+        permit.is_none_or(|end| now >= end + self.timing().watchdog())
+    }
+
+    pub fn advance(&mut self, now: Time, permit: Option<Time>) {
+        match self.duty() {
+            WatchdogState::Armed if self.overdue(now, permit) => self.halt(Halt::Overdue),
+            WatchdogState::Starting if !self.may_feed(now, permit) => self.abandon_start(),
+            _ => {}
+        }
+    }
+
+    pub fn beat(&mut self) {
+        (self.hungry, self.resting, self.reset_tried) = (true, false, false);
+    }
+
+    /// True once a heartbeat while the node runs on past its time.
+    pub fn take_reset(&mut self, now: Time, permit: Option<Time>) -> bool {
+        let due = match self.duty() {
+            WatchdogState::Halted(Halt::Overdue) => true,
+            WatchdogState::Halted(Halt::Granted(_)) => self.overdue(now, permit),
+            _ => false,
+        };
+        due && !std::mem::replace(&mut self.reset_tried, true)
+    }
+
+    pub fn next_op(&self, now: Time, permit: Option<Time>) -> Option<WatchdogOp> {
+        let open = || self.state.device.clone().map(WatchdogOp::Open);
+        match (self.duty(), self.handle) {
+            _ if self.resting => None,
+            (WatchdogState::Idle | WatchdogState::Halted(_), _) => None,
+            (WatchdogState::Starting | WatchdogState::Armed, _) if !self.may_feed(now, permit) => None,
+            (_, Handle::Closed) => open(),
+            (WatchdogState::Starting | WatchdogState::Armed, Handle::Open) => {
+                Some(WatchdogOp::SetTimeout(self.timing().watchdog()))
+            }
+            (WatchdogState::Stopping, _) | (WatchdogState::Held, Handle::Open) => Some(WatchdogOp::Stop),
+            (_, Handle::Timed) => self.hungry.then_some(WatchdogOp::Feed),
+        }
+    }
+
+    pub fn done(&mut self, result: WatchdogResult) {
+        match result {
+            WatchdogResult::Opened { unstoppable } => (self.handle, self.unstoppable) = (Handle::Open, unstoppable),
+            WatchdogResult::TimeoutSet(actual) => self.timeout_set(actual),
+            WatchdogResult::Fed => self.hungry = false,
+            WatchdogResult::Stopped => {
+                self.handle = Handle::Closed;
+                self.enter(WatchdogState::Idle);
+            }
+            WatchdogResult::Unstoppable => {
+                (self.handle, self.unstoppable) = (Handle::Timed, true);
+                self.enter(WatchdogState::Held);
+            }
+            WatchdogResult::Failed(fault) => self.failed(fault),
+        }
+    }
+
+    fn timeout_set(&mut self, actual: Duration) {
+        let timing = match self.duty() {
+            WatchdogState::Starting => self.timing().on_device(actual),
+            // The Lease names `W` already, so a restarted keeper must get the same again.
+            _ => Some(self.timing()).filter(|timing| actual == timing.watchdog()),
+        };
+        let Some(timing) = timing else {
+            let message = format!("the watchdog set its timeout to {actual:?}, which does not fit the profile");
+            return self.failed(WatchdogFault { kind: WatchdogFaultKind::Unusable, message });
+        };
+        (self.state.timing, self.handle, self.hungry, self.fault) = (timing, Handle::Timed, false, None);
+        self.enter(WatchdogState::Armed);
+    }
+
+    fn failed(&mut self, fault: WatchdogFault) {
+        match (self.duty(), self.handle) {
+            (WatchdogState::Starting, Handle::Open | Handle::Timed) => self.enter(WatchdogState::Stopping),
+            // A device that is gone, or that someone else holds, is not this keeper's to stop.
+            (WatchdogState::Starting | WatchdogState::Stopping | WatchdogState::Held, Handle::Closed) => {
+                self.enter(WatchdogState::Idle)
+            }
+            _ => self.resting = true,
+        }
+        self.fault = Some(fault);
+    }
+
+    pub fn arm(&mut self, terms: ArmParams) {
+        match self.duty() {
+            WatchdogState::Idle => self.state.device = Some(terms.device.clone()),
+            WatchdogState::Held if self.handle != Handle::Closed => self.handle = Handle::Open,
+            _ => return,
+        }
+        self.state.timing = terms.timing;
+        self.state.terms = Some(terms);
+        (self.fault, self.resting) = (None, false);
+        self.enter(WatchdogState::Starting);
+    }
+
+    /// Gives up an arming that has not been reported yet.
+    pub fn abandon_start(&mut self) {
+        if self.duty() == WatchdogState::Starting {
+            self.enter(if self.handle == Handle::Closed { WatchdogState::Idle } else { WatchdogState::Stopping });
+        }
+    }
+
+    /// The Lease is not `Armed`, and no write in flight can make it so.
+    pub fn release(&mut self, timing: Timing) {
+        self.abandon_start();
+        match self.duty() {
+            WatchdogState::Halted(_) => return,
+            WatchdogState::Armed => self.enter(WatchdogState::Stopping),
+            _ => {}
+        }
+        self.resting = false;
+        self.changed |= std::mem::replace(&mut self.state.timing, timing) != timing;
+    }
+
+    pub fn halt(&mut self, why: Halt) {
+        if self.duty() == WatchdogState::Armed {
+            self.enter(WatchdogState::Halted(why));
+        }
+    }
+
+    fn enter(&mut self, duty: WatchdogState) {
+        self.changed |= std::mem::replace(&mut self.state.duty, duty) != duty;
+    }
+}

@@ -1,0 +1,134 @@
+//! Why a node is not armed.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::command::{WatchdogFault, WatchdogFaultKind};
+use super::record::Why;
+
+/// Why a node is not armed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum UnarmedReason {
+    /// The agent has just started.
+    Starting,
+    /// The agent or the keeper has been told to end.
+    Stopping,
+    /// The profile, the device or the Node has changed, which takes a new arming.
+    Rearming,
+    /// `fencing.mode` is `observe`.
+    ObserveMode,
+    /// `fencing.mode` is `annotated`, and the Node is not.
+    NotAnnotated,
+    /// A control-plane Node without its own annotation.
+    ControlPlane,
+    /// `fencing/enabled` has this value.
+    Disabled(Arc<str>),
+    /// `fencing/mode` has this value.
+    UnknownMode(Arc<str>),
+    /// The Node was deleted, or belongs to another machine now.
+    NoNode,
+    /// The kubelet has not reported this boot.
+    KubeletBehind,
+    /// Belay's taint stands, and waits for this.
+    Rejoining(Arc<str>),
+    /// It was fenced this many times in a row.
+    FencedRepeatedly(u32),
+    /// Someone else's out-of-service taint stands.
+    ForeignTaint,
+    /// There is no other agent.
+    Alone,
+    /// There are other agents, but too few answer.
+    NoGuardian,
+    /// The keeper does not answer.
+    NoKeeper,
+    /// The keeper cannot save its state.
+    CannotSave,
+    /// The watchdog cannot be used.
+    Watchdog(WatchdogFault),
+    /// The node still runs although its watchdog should have fired.
+    WatchdogFailed,
+}
+
+impl UnarmedReason {
+    /// One word for it, as Leases, Events and conditions give it.
+    pub fn reason(&self) -> &'static str {
+        match self {
+            Self::Starting => "Starting",
+            Self::Stopping => "Stopping",
+            Self::Rearming => "Rearming",
+            Self::ObserveMode => "ObserveMode",
+            Self::NotAnnotated => "NotAnnotated",
+            Self::ControlPlane => "ControlPlane",
+            Self::Disabled(_) => "Disabled",
+            Self::UnknownMode(_) => "UnknownMode",
+            Self::NoNode => "NoNode",
+            Self::KubeletBehind => "KubeletBehind",
+            Self::Rejoining(_) => "Rejoining",
+            Self::FencedRepeatedly(_) => "FencedRepeatedly",
+            Self::ForeignTaint => "ForeignTaint",
+            Self::Alone => "Alone",
+            Self::NoGuardian => "NoGuardian",
+            Self::NoKeeper => "NoKeeper",
+            Self::CannotSave => "CannotSave",
+            Self::Watchdog(fault) => match fault.kind {
+                WatchdogFaultKind::Missing => "WatchdogMissing",
+                WatchdogFaultKind::Busy => "WatchdogBusy",
+                WatchdogFaultKind::StopsOnClose => "WatchdogStopsOnClose",
+                WatchdogFaultKind::Unusable => "WatchdogUnusable",
+            },
+            Self::WatchdogFailed => "WatchdogFailed",
+        }
+    }
+
+    /// Whether it is a fault, as opposed to a choice or a passing phase.
+    pub fn is_fault(&self) -> bool {
+        matches!(
+            self,
+            Self::UnknownMode(_)
+                | Self::FencedRepeatedly(_)
+                | Self::Alone
+                | Self::NoGuardian
+                | Self::NoKeeper
+                | Self::CannotSave
+                | Self::Watchdog(_)
+                | Self::WatchdogFailed
+        )
+    }
+
+    /// As the Lease holds it.
+    pub fn why(&self) -> Why {
+        Why { reason: self.reason().into(), message: self.to_string() }
+    }
+}
+
+impl fmt::Display for UnarmedReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let text = match self {
+            Self::Starting => "the agent is starting",
+            Self::Stopping => "Belay was stopped on this node",
+            Self::Rearming => "the profile, the device or the Node changed, so the node arms anew",
+            Self::ObserveMode => "fencing.mode is observe, so fences are only reported",
+            Self::NotAnnotated => "fencing.mode is annotated; annotate the Node with fencing/mode=taint to arm it",
+            Self::ControlPlane => "a control-plane node arms only with its own annotation fencing/mode=taint",
+            Self::Disabled(value) => &format!("the Node is annotated fencing/enabled={value}"),
+            Self::UnknownMode(mode) => {
+                &format!("the Node is annotated fencing/mode={mode}, and taint is the only mode that Belay has")
+            }
+            Self::NoNode => "the Node was deleted, or belongs to another machine now",
+            Self::KubeletBehind => "the kubelet has not reported this boot's ID yet",
+            Self::Rejoining(what) => &format!("the node was fenced, and its taint stays until {what}"),
+            Self::FencedRepeatedly(times) => &format!(
+                "the node was fenced {times} times in a row, so its taint stays; find the cause, then remove the taint \
+                 node.kubernetes.io/out-of-service"
+            ),
+            Self::ForeignTaint => "the Node has an out-of-service taint that Belay did not put there",
+            Self::Alone => "there is no other agent to guard this node; fencing takes at least two nodes",
+            Self::NoGuardian => "too few other agents answer heartbeats; let UDP on fencing.port pass between nodes",
+            Self::NoKeeper => "belay-keeper does not answer; see its log",
+            Self::CannotSave => "belay-keeper cannot save its state; see whether /run is full",
+            Self::Watchdog(fault) => &fault.message,
+            Self::WatchdogFailed => "the watchdog should have reset this node and did not; test it, then reboot",
+        };
+        f.write_str(text)
+    }
+}

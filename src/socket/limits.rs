@@ -1,0 +1,130 @@
+//! What one pod may use of the agent, so that a noisy one cannot starve the rest.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::node::cgroup::Origin;
+use crate::peers::{Code, Refusal};
+
+/// The most bytes in a request's head, and in its body.
+pub const REQUEST_BYTES: usize = 16 * 1024;
+/// The longest that a request's head, or its body, may take to arrive.
+pub const REQUEST_TIME: Duration = Duration::from_secs(5);
+/// Open connections for each pod.
+const CONNECTIONS: usize = 16;
+/// Refused connections of each pod that stay open until their refusal is read. Further ones are closed at once.
+const REFUSALS: usize = 4;
+/// A pod may connect this many times at once, and then once every `INTERVAL`.
+const BURST: u32 = 40;
+const INTERVAL: Duration = Duration::from_millis(100);
+
+/// Each caller's share. Every user outside a pod has one too.
+#[derive(Default)]
+pub struct Limits(Mutex<HashMap<(Origin, u32), Share>>);
+
+struct Share {
+    connections: Arc<Semaphore>,
+    refusals: Arc<Semaphore>,
+    /// When the connections so far would have been made, had they kept to the rate.
+    paid_until: Instant,
+}
+
+/// What to do with a new connection. Each permit is to be held until it closes.
+pub enum Admission {
+    Serve(OwnedSemaphorePermit),
+    Refuse(Refusal, Option<OwnedSemaphorePermit>),
+}
+
+/// The processes that were refused a moment ago. To turn them away again takes no look at `/proc`.
+#[derive(Default)]
+pub struct Rebuffs(HashMap<i32, (Refusal, Instant)>);
+
+impl Rebuffs {
+    pub fn note(&mut self, pid: i32, refusal: Refusal, now: Instant) {
+        self.0.retain(|_, (_, until)| now < *until);
+        self.0.insert(pid, (refusal, now + INTERVAL));
+    }
+
+    pub fn standing(&self, pid: i32, now: Instant) -> Option<&Refusal> {
+        self.0.get(&pid).filter(|(_, until)| now < *until).map(|(refusal, _)| refusal)
+    }
+}
+
+impl Limits {
+    pub fn admit(&self, origin: &Origin, user: u32, now: Instant) -> Admission {
+        let mut shares = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        shares.retain(|_, share| share.is_in_use(now));
+        let key = (origin.clone(), if *origin == Origin::Node { user } else { 0 });
+        let share = shares.entry(key).or_insert_with(|| Share {
+            connections: Arc::new(Semaphore::new(CONNECTIONS)),
+            refusals: Arc::new(Semaphore::new(REFUSALS)),
+            paid_until: now,
+        });
+        let limit = match share.connections.clone().try_acquire_owned() {
+            Ok(permit) if share.paid_until < now + INTERVAL * BURST => {
+                share.paid_until = share.paid_until.max(now) + INTERVAL;
+                return Admission::Serve(permit);
+            }
+            Ok(_) => format!("a pod may connect {BURST} times at once, and then once every {INTERVAL:?}"),
+            Err(_) => format!("a pod may hold {CONNECTIONS} connections at once"),
+        };
+        let refusal = Code::Busy.because(format!("too many calls: {limit}"));
+        Admission::Refuse(refusal, share.refusals.clone().try_acquire_owned().ok())
+    }
+}
+
+impl Share {
+    fn is_in_use(&self, now: Instant) -> bool {
+        // Each permit holds its semaphore.
+        self.paid_until > now || Arc::strong_count(&self.connections) > 1 || Arc::strong_count(&self.refusals) > 1
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pod(uid: &str) -> Origin {
+        Origin::Pod(uid.into())
+    }
+
+    #[test]
+    fn a_pod_at_its_limit_is_refused_under_any_user_and_others_are_served() {
+        let (limits, now) = (Limits::default(), Instant::now());
+        let mut held: Vec<_> = (0..16).map(|user| limits.admit(&pod("noisy"), user, now)).collect();
+        assert!(held.iter().all(|it| matches!(it, Admission::Serve(_))));
+        let refused: Vec<_> = (0..9).map(|_| limits.admit(&pod("noisy"), 99, now)).collect();
+        assert!(matches!(&refused[0], Admission::Refuse(why, _) if why.message.contains("16 connections")));
+        assert_eq!(refused.iter().filter(|it| matches!(it, Admission::Refuse(_, Some(_)))).count(), REFUSALS);
+        assert!(matches!(limits.admit(&pod("quiet"), 0, now), Admission::Serve(_)));
+        held.pop();
+        assert!(matches!(limits.admit(&pod("noisy"), 0, now), Admission::Serve(_)));
+    }
+
+    #[test]
+    fn a_burst_is_served_and_then_the_rate_holds() {
+        let (limits, now) = (Limits::default(), Instant::now());
+        let served = |at| (0..100).filter(|_| matches!(limits.admit(&pod("a"), 0, at), Admission::Serve(_))).count();
+        assert_eq!(served(now), 40);
+        assert_eq!(served(now + Duration::from_secs(1)), 10);
+    }
+
+    #[test]
+    fn a_refusal_stands_for_that_process_alone_and_only_until_its_next_turn() {
+        let (mut rebuffs, now) = (Rebuffs::default(), Instant::now());
+        rebuffs.note(7, Code::Busy.because("too many calls"), now);
+        let stands = |pid, at| rebuffs.standing(pid, at).is_some();
+        assert!(stands(7, now) && !stands(8, now) && !stands(7, now + INTERVAL));
+    }
+
+    #[test]
+    fn nothing_is_kept_of_a_pod_that_has_gone_quiet() {
+        let (limits, now) = (Limits::default(), Instant::now());
+        (0..200).for_each(|nth| drop(limits.admit(&pod(&nth.to_string()), 0, now)));
+        limits.admit(&Origin::Node, 0, now + Duration::from_secs(1));
+        assert_eq!(limits.0.lock().unwrap().len(), 1);
+    }
+}

@@ -1,0 +1,3 @@
+//! Reading and printing the YAML files that users bring.
+
+pub mod tree;

@@ -1,0 +1,108 @@
+//! A guest that runs Belay, and what the tests do to it.
+
+use std::time::{Duration, SystemTime};
+
+use lab::{Guest, GuestSpec, Kind, Lab, NAMESPACE, OUT_OF_SERVICE, Reset, Spec, Turn, eventually, holds_for, secs};
+
+const CONFIG: &str = "fencing: {mode: annotated, profile: fast}";
+/// The fast profile's `T` and `W`.
+pub const PERMIT: Duration = secs(3);
+pub const WATCHDOG: Duration = secs(1);
+
+pub struct Ward {
+    pub guest: Guest,
+    pub lab: Turn,
+    keeper: u32,
+    agent: u32,
+}
+
+impl Ward {
+    /// Boots a guest and starts Belay on it, unarmed.
+    pub fn boot(spec: &GuestSpec) -> Self {
+        let lab = Lab::take(Spec::new("guardians").nodes(2).install(CONFIG));
+        let guest = lab.boot_guest(spec);
+        lab.enrol(&guest, CONFIG);
+        let mut ward = Self { guest, lab, keeper: 0, agent: 0 };
+        ward.start_belay();
+        ward.await_reason("NotAnnotated");
+        ward
+    }
+
+    pub fn start_belay(&mut self) {
+        let name = self.guest.name();
+        self.keeper = self.guest.spawn("/belay-keeper");
+        self.agent = self.guest.spawn(&format!("/belay agent --node {name} --kubeconfig /etc/belay/kubeconfig"));
+    }
+
+    /// Sends both processes SIGTERM at once, as the kubelet does, and waits until they have ended.
+    pub fn stop_belay(&self) {
+        self.guest.sh(&format!("kill {} {}", self.keeper, self.agent)).ok();
+        eventually("Belay ends", secs(60), || self.guest.sh("pidof belay belay-keeper || true").ok().is_empty());
+    }
+
+    pub fn kill_keeper(&self) {
+        self.guest.sh(&format!("kill -KILL {}", self.keeper));
+    }
+
+    pub fn annotate(&self, key: &str, value: Option<&str>) {
+        self.lab.annotate_node(self.guest.name(), key, value);
+    }
+
+    pub fn arm(&self) {
+        self.annotate("fencing/mode", Some("taint"));
+        eventually("the guest is armed", secs(120), || self.lab.is_armed(self.guest.name()));
+        assert_eq!(self.device("state"), "active");
+    }
+
+    /// Waits until the Lease gives this reason for being unarmed.
+    pub fn await_reason(&self, reason: &str) {
+        eventually(&format!("the guest is unarmed: {reason}"), secs(120), || {
+            let record = self.lab.lease_record(self.guest.name()).unwrap_or_default();
+            if record["state"] == "Unarmed" && record["why"]["reason"] == reason { Ok(()) } else { Err(record) }
+        });
+    }
+
+    pub fn await_stopped_watchdog(&self) {
+        eventually("the watchdog stops", secs(60), || self.device("state") == "inactive");
+        assert!(!self.lab.is_armed(self.guest.name()), "the watchdog stopped while the Lease said Armed");
+    }
+
+    /// What the guest's kernel says of its watchdog.
+    pub fn device(&self, attribute: &str) -> String {
+        self.guest.sh(&format!("cat /sys/class/watchdog/watchdog0/{attribute}")).ok()
+    }
+
+    pub fn stays_up(&self, when: &str, span: Duration) {
+        holds_for(&format!("the guest stays up {when}"), span, || self.guest.reset().is_none());
+    }
+
+    pub fn resets_when_cut_off(&self) -> Reset {
+        let (reset, delay) = self.resets_after("a cut", || self.lab.cut(self.guest.name()));
+        assert!(delay >= PERMIT - WATCHDOG, "it gave up only {delay:?} after the cut");
+        reset
+    }
+
+    /// Causes a fault, and checks that the guest resets within the `T + 2W` that guardians count on, and is tainted
+    /// only then. Returns the reset, and how long after the start of the fault it came.
+    pub fn resets_after(&self, what: &str, fault: impl FnOnce()) -> (Reset, Duration) {
+        assert!(self.guest.reset().is_none(), "it reset before {what}");
+        let (name, start) = (self.guest.name(), SystemTime::now());
+        fault();
+        eventually("the taint", secs(90), || self.lab.taint(name, OUT_OF_SERVICE));
+        let reset = self.guest.reset().expect("the guest was tainted while it ran");
+        let delay = reset.at.duration_since(start).unwrap();
+        println!("reset {delay:.2?} after {what}");
+        assert!(delay <= PERMIT + WATCHDOG * 2, "it reset {delay:?} after {what}");
+        (reset, delay)
+    }
+}
+
+impl Drop for Ward {
+    /// So that the next guest does not choose this one as a guardian.
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            self.lab.delete(Kind::NODE, self.guest.name());
+            self.lab.delete(Kind::LEASE, &format!("{NAMESPACE}/{}", self.guest.name()));
+        }
+    }
+}

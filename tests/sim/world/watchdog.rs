@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{Event, FOREVER, MS, Nanos, SEC, Seen, State, Trouble, nanos};
 use crate::check::Fact;
-use crate::protocol::command::{Fault, WatchdogFaultKind};
+use crate::protocol::command::{WatchdogFault, WatchdogFaultKind};
 use crate::protocol::keeper::{WatchdogOp, WatchdogResult};
 
 /// The timeout of a device that nobody has set, and the longest that it takes.
@@ -44,7 +44,7 @@ impl Default for Watchdog {
 
 impl State {
     pub(super) fn use_watchdog(&mut self, node: usize, op: &WatchdogOp) -> WatchdogResult {
-        let fail = |kind| WatchdogResult::Failed(Fault { kind, message: format!("{kind:?}") });
+        let fail = |kind| WatchdogResult::Failed(WatchdogFault { kind, message: format!("{kind:?}") });
         let host = &mut self.hosts[node];
         let (device, dog) = (host.machine.device, &mut host.boot.dog);
         assert_eq!(

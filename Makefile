@@ -15,8 +15,8 @@ help: ## List these targets
 demo: lab-program ## Show Belay's whole job on a three-node cluster (needs root)
 	@$(LAB) demo
 
-lab: lab-program ## Leave that cluster up to play with (needs root)
-	@$(LAB) up
+lab: lab-program ## Leave that cluster up to play with; BELAY=no leaves Belay out (needs root)
+	@$(LAB) up $(if $(filter no,$(BELAY)),--without-belay)
 
 lab-down: ## Remove it
 	@target/lab/lab down

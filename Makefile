@@ -5,9 +5,9 @@ export PROFILE
 # End-to-end tests queue for their labs, so many more can be started than run.
 E2E = cargo test --locked --workspace --test e2e -- --test-threads=256
 LAB = cargo run --locked --quiet --package belay-lab --bin lab --
-SIM = cargo run --locked --release --manifest-path tests/sim/runner/Cargo.toml --target-dir target/sim --bin
+SIM = cargo run --locked --profile sim --package belay-sim --bin
 
-.PHONY: help demo lab lab-down lab-program image push deb test e2e bench scale soak replay mutants fuzz lint
+.PHONY: help demo lab lab-down lab-program image push deb check test test-long e2e bench scale soak replay mutants fuzz lint
 
 help: ## List these targets
 	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile
@@ -38,16 +38,25 @@ deb: ## Build target/belay_VERSION_ARCH.deb, for nodes that run Belay under syst
 	@scripts/tools build
 	@scripts/deb
 
-test: image ## Run every test (needs root)
+check: ## Run the unit, command-line and simulator tests
+	cargo test --locked --workspace --exclude belay-lab
+	@$(MAKE) --no-print-directory mutants
+
+test: image check ## Run those, the NIC tests, and each feature end to end (needs root)
 	@scripts/tools guest >/dev/null
 	@scripts/tools lab >/dev/null
-	cargo test --locked --lib --bins $(addprefix --test ,$(filter-out e2e,$(TEST_PROGRAMS)))
-	$(SIM) mutants
+	cargo test --locked --workspace --test nic
 	$(E2E)
 
-e2e: image ## Run the end-to-end tests whose names contain T
+test-long: image ## Run the slow end-to-end tests that `test` leaves out, such as the upgrade (needs root)
+	@scripts/tools guest >/dev/null
 	@scripts/tools lab >/dev/null
-	$(E2E) $(T)
+	@scripts/previous-release >/dev/null
+	$(E2E) --ignored
+
+e2e: image ## Run the end-to-end tests whose names contain T, slow ones too (needs root)
+	@scripts/tools lab >/dev/null
+	$(E2E) --include-ignored $(T)
 
 bench: image ## Measure Belay beside its baselines, or only the parts named in B (needs root; takes over an hour)
 	@scripts/tools lab >/dev/null
@@ -63,8 +72,10 @@ soak: ## Run SEEDS (1000000) simulator seeds, starting at FROM (0)
 replay: ## Show what happens in the simulator's SEED; TRACE=2 adds each packet
 	@TRACE=$(or $(TRACE),1) $(SIM) soak -- $(or $(SEED),$(error name a seed, as in SEED=7)) 1
 
+# `cargo run` cannot take `--workspace`, so it would build the tests' dependencies again with fewer features.
 mutants: ## Break each fencing rule in a copy, and see that the simulator notices
-	$(SIM) mutants -- $(SEEDS)
+	cargo build --locked --workspace --bin mutants
+	$(or $(CARGO_TARGET_DIR),target)/debug/mutants $(SEEDS)
 
 fuzz: ## Fuzz the packet parser for FOR (60) seconds
 	@scripts/tools build
@@ -76,6 +87,5 @@ lint: ## Check formatting, clippy and the shell scripts
 	@scripts/tools lint
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo clippy --locked --workspace --test nic -- -D warnings
 	shellcheck --external-sources .ci/run $(shell grep -rlE '^#(!/bin/(ba)?sh| shellcheck)' scripts tests $(wildcard systemd examples))
-
-TEST_PROGRAMS = $(patsubst tests/%.rs,%,$(patsubst %/main.rs,%.rs,$(wildcard tests/*.rs tests/*/main.rs)))

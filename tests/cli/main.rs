@@ -1,6 +1,5 @@
 //! The `belay` binary and the files that ship with it, as users run them, without a cluster.
 
-mod chart;
 mod formats;
 mod inject;
 mod monitoring;
@@ -31,9 +30,4 @@ fn succeed(command: &mut Command) -> String {
     let output = command.output().unwrap();
     assert!(output.status.success(), "{command:?}:\n{}{}", text(&output.stdout), text(&output.stderr));
     text(&output.stdout).into()
-}
-
-/// The path that `scripts/tools` prints for a job.
-fn tool(job: &str) -> PathBuf {
-    succeed(Command::new(repo("scripts/tools")).arg(job)).trim_end().into()
 }

@@ -1,13 +1,10 @@
-//! The alert rules and the dashboard, against promtool and the metrics that the agent exports.
+//! The alert rules and the dashboard, against the metrics that the agent exports.
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::process::Command;
-
-use serde_json::{Value, json};
 
 use crate::formats::STATUS;
-use crate::{repo, succeed, tool};
+use crate::repo;
 
 fn read(path: &str) -> String {
     fs::read_to_string(repo(path)).unwrap()
@@ -52,30 +49,4 @@ fn the_alerts_the_dashboard_and_the_manual_use_only_metrics_that_are_exported() 
         assert!(used.len() > 10 && used.is_subset(&exported), "{file}: {:?}", used.difference(&exported));
     }
     assert_eq!(metrics_in(&read("docs/monitoring.md")), exported);
-}
-
-#[test]
-fn every_alert_is_documented_and_passes_a_rule_test() {
-    let (rules, tests) = (repo("daemonset/monitoring/alerts.yaml"), "daemonset/monitoring/alerts.test.yaml");
-    let promtool = tool("promtool");
-    succeed(Command::new(&promtool).args(["check", "rules"]).arg(&rules));
-    succeed(Command::new(&promtool).args(["test", "rules"]).arg(repo(tests)));
-    for alert in fs::read_to_string(rules).unwrap().lines().filter_map(|line| line.trim().strip_prefix("- alert: ")) {
-        assert!(read(tests).contains(&format!("alertname=\"{alert}\"")), "{alert} fires in no test");
-        assert!(read("docs/monitoring.md").contains(&format!("`{alert}`")), "{alert} is not documented");
-    }
-}
-
-#[test]
-fn every_query_of_the_dashboard_is_valid_promql() {
-    let dashboard: Value = serde_json::from_str(&read("daemonset/monitoring/dashboard.json")).unwrap();
-    let targets = dashboard["panels"].as_array().unwrap().iter().flat_map(|it| it["targets"].as_array().unwrap());
-    let rule = |(index, target): (usize, &Value)| {
-        let query = target["expr"].as_str().unwrap().replace("$__rate_interval", "5m").replace("$__range", "1h");
-        json!({"record": format!("panel{index}"), "expr": query})
-    };
-    let file = tempfile::NamedTempFile::new().unwrap();
-    let rules: Vec<_> = targets.enumerate().map(rule).collect();
-    fs::write(&file, json!({"groups": [{"name": "dashboard", "rules": rules}]}).to_string()).unwrap();
-    succeed(Command::new(tool("promtool")).args(["check", "rules"]).arg(file.path()));
 }

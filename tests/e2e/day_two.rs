@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use lab::tools::{printed_path, script};
+use lab::tools::fetch;
 use lab::{
     Kind, Lab, NAMESPACE, OUT_OF_SERVICE, Output, Run, Traffic, eventually, holds_for, items, repo, secs, static_binary,
 };
@@ -129,7 +129,6 @@ fn await_nodes(lab: &Lab, expected: &str) {
 }
 
 fn helm(lab: &Lab, args: &[&str]) {
-    let helm = script("tools").arg("helm").run();
-    let mut command = lab.control_plane().command(printed_path(&helm).to_str().unwrap());
+    let mut command = lab.control_plane().command(fetch("helm").to_str().unwrap());
     command.env("HOME", lab.witness()).env("KUBECONFIG", lab.kubeconfig()).args(args).run().ok();
 }

@@ -33,7 +33,7 @@ fn owned_by(owner: &Value) -> Value {
 }
 
 /// `marks`, with `prefix/` before each key and each value as text.
-fn under(prefix: &str, marks: Value) -> Value {
+fn prefixed(prefix: &str, marks: Value) -> Value {
     let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
     marks.as_object().unwrap().iter().map(|(key, value)| (format!("{prefix}/{key}"), text(value))).collect()
 }
@@ -65,7 +65,7 @@ fn a_jobset_spans_its_jobs_and_a_pod_of_an_earlier_attempt_is_no_peer() {
             "replicatedjob-name": replicated["name"], "replicatedjob-replicas": replicated["replicas"],
             "job-index": index, "global-replicas": 3, "job-global-index": task as u32 + index,
         });
-        let marks = under("jobset.sigs.k8s.io", marks);
+        let marks = prefixed("jobset.sigs.k8s.io", marks);
         let template = json!({"metadata": {"labels": marks, "annotations": marks}, "spec": {"subdomain": "train"}});
         let spec =
             with(replicated["template"]["spec"].clone(), json!({"completionMode": "Indexed", "template": template}));
@@ -78,8 +78,8 @@ fn a_jobset_spans_its_jobs_and_a_pod_of_an_earlier_attempt_is_no_peer() {
     create_job(1, 0, 1);
     create_job(1, 1, 1);
     let worker = tenant.job_pod("train-workers-0", 0);
-    tenant.says(&tenant.job_pod("train-driver-0-old", 0), "1 of 5; ranks 1-4 without a pod");
-    tenant.says(&worker, "4 of 5; rank 0 without a pod");
+    tenant.await_log(&tenant.job_pod("train-driver-0-old", 0), "1 of 5; ranks 1-4 without a pod");
+    tenant.await_log(&worker, "4 of 5; rank 0 without a pod");
     create_job(0, 0, 1);
     let ranks = [("driver-0", 0), ("workers-0", 0), ("workers-0", 1), ("workers-1", 0), ("workers-1", 1)];
     let table = tenant.group(&ranks.map(|(job, index)| tenant.job_pod(&format!("train-{job}"), index)));
@@ -91,13 +91,13 @@ fn a_volcano_job_spans_its_tasks_and_gets_volcanos_files() {
     let lab = Lab::share(spec());
     let tenant = Tenant::new(&lab, "volcano");
     let job = create_custom(&tenant, &example("volcano")[0]);
-    let selector = under("volcano.sh", json!({"job-name": "train", "job-namespace": "volcano"}));
+    let selector = prefixed("volcano.sh", json!({"job-name": "train", "job-namespace": "volcano"}));
     create_service(&tenant, "train", selector.clone(), false);
     let create_pod = |task: usize, index: u32, version: u32, retries: u32| {
         let task = &job["spec"]["tasks"][task];
         let labels =
-            with(selector.clone(), under("volcano.sh", json!({"task-spec": task["name"], "task-index": index})));
-        let annotations = under("volcano.sh", json!({"job-version": version, "job-retry-count": retries}));
+            with(selector.clone(), prefixed("volcano.sh", json!({"task-spec": task["name"], "task-index": index})));
+        let annotations = prefixed("volcano.sh", json!({"job-version": version, "job-retry-count": retries}));
         let name = format!("train-{}-{index}", task["name"].as_str().unwrap());
         let marks = json!({"metadata": {"labels": labels, "annotations": with(annotations, labels.clone())}});
         tenant.create(&with(with(pod_from(&task["template"], &name, "train"), marks), owned_by(&job)));
@@ -105,8 +105,8 @@ fn a_volcano_job_spans_its_tasks_and_gets_volcanos_files() {
     create_pod(0, 0, 1, 1);
     create_pod(1, 0, 1, 1);
     create_pod(1, 1, 0, 0);
-    tenant.says("train-gpu-worker-1", "1 of 3; ranks 0-1 without a pod");
-    tenant.says("train-master-0", "2 of 3; rank 2 without a pod");
+    tenant.await_log("train-gpu-worker-1", "1 of 3; ranks 0-1 without a pod");
+    tenant.await_log("train-master-0", "2 of 3; rank 2 without a pod");
     tenant.remove("train-gpu-worker-1");
     create_pod(1, 1, 1, 2);
     let table = tenant.group(&["train-master-0", "train-gpu-worker-0", "train-gpu-worker-1"]);
@@ -123,11 +123,11 @@ fn lws_groups_behind_one_service_stay_apart_and_a_new_leader_waits_for_new_worke
     let tenant = Tenant::new(&lab, "lws");
     let set = create_custom(&tenant, &example("lws")[0]);
     let prefix = "leaderworkerset.sigs.k8s.io";
-    create_service(&tenant, "serve", under(prefix, json!({"name": "serve"})), true);
-    let labels = |group: u32| under(prefix, json!({"name": "serve", "group-index": group, "group-key": group}));
+    create_service(&tenant, "serve", prefixed(prefix, json!({"name": "serve"})), true);
+    let labels = |group: u32| prefixed(prefix, json!({"name": "serve", "group-index": group, "group-key": group}));
     let template = |group: u32, index: u32, annotations: Value| {
-        let labels = with(labels(group), under(prefix, json!({"worker-index": index})));
-        let marks = json!({"metadata": {"labels": labels, "annotations": under(prefix, annotations)}});
+        let labels = with(labels(group), prefixed(prefix, json!({"worker-index": index})));
+        let marks = json!({"metadata": {"labels": labels, "annotations": prefixed(prefix, annotations)}});
         with(set["spec"]["leaderWorkerTemplate"]["workerTemplate"].clone(), marks)
     };
     let create_leader =
@@ -167,11 +167,12 @@ fn an_mpijobs_launcher_gets_the_hostfile_from_outside_the_group_or_inside() {
         let change = json!({"metadata": {"name": name}, "spec": {"runLauncherAsWorker": inside}});
         let object = with(example("mpijob").remove(0), change);
         let mpijob = if inside { tenant.create(&object) } else { create_custom(&tenant, &object) };
-        let selector = under(prefix, json!({"operator-name": "mpi-operator", "job-name": name}));
+        let selector = prefixed(prefix, json!({"operator-name": "mpi-operator", "job-name": name}));
         create_service(&tenant, name, selector.clone(), inside);
         let pod = |role: &str, host: &str, index: Option<u32>| {
             let index = index.map_or(json!({}), |index| json!({"replica-index": index}));
-            let labels = with(selector.clone(), under(prefix, with(index, json!({"job-role": role.to_lowercase()}))));
+            let labels =
+                with(selector.clone(), prefixed(prefix, with(index, json!({"job-role": role.to_lowercase()}))));
             let pod = pod_from(&mpijob["spec"]["mpiReplicaSpecs"][role]["template"], host, name);
             with(pod, json!({"metadata": {"labels": labels}, "spec": {"restartPolicy": "Never"}}))
         };
@@ -180,7 +181,7 @@ fn an_mpijobs_launcher_gets_the_hostfile_from_outside_the_group_or_inside() {
             tenant.create(&with(pod("Worker", worker, Some(index)), owned_by(&mpijob)));
         }
         match inside {
-            true => tenant.says(&workers[0], "2 of 3; rank 0 without a pod"),
+            true => tenant.await_log(&workers[0], "2 of 3; rank 0 without a pod"),
             false => drop(tenant.group(&workers)),
         }
         let host = format!("{name}-launcher");

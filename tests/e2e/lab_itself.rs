@@ -98,7 +98,7 @@ fn a_starved_watchdog_ends_the_boot_even_on_a_hung_disk() {
     node.sh("touch /run/gone /var/lib/kept; ip link add gone type bridge").ok();
     node.hang_disk();
     node.host().spawn("stuck", &["touch", "/var/lib/stuck"]);
-    node.host().spawn("dog", &["busybox", "watchdog", "-F", "-T", "1", "-t", "100", "/dev/watchdog"]);
+    node.host().spawn("watchdog", &["busybox", "watchdog", "-F", "-T", "1", "-t", "100", "/dev/watchdog"]);
 
     let reset = eventually("the reset", secs(30), || node.resets().get(resets).copied());
     let starved = reset.duration_since(node.watchdog().last_fed.unwrap()).unwrap();
@@ -121,6 +121,7 @@ fn a_starved_watchdog_ends_the_boot_even_on_a_hung_disk() {
 }
 
 #[test]
+#[ignore = "slow: run by make test-long"]
 fn each_kind_of_watchdog_behaves_like_the_kernels() {
     let lab = Lab::take(spec());
     let node = lab.add_node(NodeSpec::default().without_belay_image());
@@ -145,7 +146,7 @@ fn each_kind_of_watchdog_behaves_like_the_kernels() {
     reboot_with(Watchdog::Busy);
     assert!(node.sh("printf V >/dev/watchdog").stderr.contains("busy") && read("state") == "active");
     reboot_with(Watchdog::RoundsUpTo(16));
-    node.host().spawn("dog", &["busybox", "watchdog", "-F", "-T", "17", "/dev/watchdog"]);
+    node.host().spawn("watchdog", &["busybox", "watchdog", "-F", "-T", "17", "/dev/watchdog"]);
     eventually("the timeout is rounded", secs(30), || read("timeout") == "32");
     reboot_with(Watchdog::Missing);
     assert_eq!(node.sh("ls /sys/class/watchdog; find /dev -name 'watchdog*'").ok(), "");
@@ -156,6 +157,7 @@ fn each_kind_of_watchdog_behaves_like_the_kernels() {
 }
 
 #[test]
+#[ignore = "slow: run by make test-long"]
 fn services_stop_and_freeze_and_disks_fill() {
     let lab = Lab::take(spec());
     let node = lab.node("n1");
@@ -183,6 +185,7 @@ fn services_stop_and_freeze_and_disks_fill() {
 }
 
 #[test]
+#[ignore = "slow: run by make test-long"]
 fn a_guest_joins_the_networks_and_its_reset_is_seen() {
     let lab = Lab::share(spec());
     let guest = lab.boot_guest(&GuestSpec::default().i6300esb().load("ipvlan").load("8021q"));
@@ -224,11 +227,12 @@ fn a_privileged_pod_finds_nothing_that_could_reset_this_machine() {
 
 /// Runs itself in a child process, which boots a lab and is then killed.
 #[test]
+#[ignore = "slow: run by make test-long"]
 fn nothing_outlives_a_killed_test() {
     const NOTE: &str = "LAB_TEST_NOTE";
     if let Some(note) = std::env::var_os(NOTE) {
-        let lab = Lab::boot(Spec::new("doomed").nodes(1));
-        writer(&lab, "doomed", "n1");
+        let lab = Lab::boot(Spec::new("killed").nodes(1));
+        writer(&lab, "killed", "n1");
         lab.node("n1").hang_disk();
         lab.node("n1").host().spawn("stuck", &["touch", "/var/lib/stuck"]);
         lab.etcd().freeze();
@@ -240,7 +244,10 @@ fn nothing_outlives_a_killed_test() {
     let folder = tempfile::tempdir().unwrap();
     let note = folder.path().join("lab");
     let mut command = Command::new(std::env::current_exe().unwrap());
-    command.args(["--exact", std::thread::current().name().unwrap()]).env(NOTE, &note).stdout(Stdio::null());
+    command
+        .args(["--include-ignored", "--exact", std::thread::current().name().unwrap()])
+        .env(NOTE, &note)
+        .stdout(Stdio::null());
     let mut child = command.spawn().unwrap();
     eventually("the child's lab is up", secs(400), || note.is_symlink() || child.try_wait().unwrap().is_some());
     child.kill().unwrap();

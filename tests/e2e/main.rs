@@ -1,5 +1,9 @@
 //! End-to-end tests: the shipped image and manifests on real clusters. `docs/lab.md` shows how to add one.
+//!
+//! `make test` runs the tests that are not marked `#[ignore]`, and `make test-long` runs those that are.
 
+mod alerts;
+mod chart;
 mod day_two;
 mod fencing;
 mod frameworks;

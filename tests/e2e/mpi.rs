@@ -8,7 +8,7 @@ use std::process::Command;
 use serde_json::json;
 
 use crate::groups_lab::spec;
-use crate::planes::{link, start, trust};
+use crate::planes::{allow_privileged, link, start};
 use crate::workload::{Tenant, bare_pod};
 use lab::{Lab, Run, WITNESS, eventually, repo, secs, tools};
 
@@ -19,11 +19,12 @@ const BYTES: u64 = 4 << 20;
 const REMOTE_SHELL: &str = "#!/bin/sh\nhost=$1; shift; echo \"$*\" | /bin/nc \"$host\" 2222\n";
 
 #[test]
+#[ignore = "slow: run by make test-long"]
 fn open_mpi_runs_an_allreduce_across_three_pods_over_the_plane() {
     tools::script("tools").arg("mpi").run().ok();
     let lab = Lab::share(spec());
     let tenant = Tenant::new(&lab, "open-mpi");
-    trust(&tenant);
+    allow_privileged(&tenant);
     let job = lab.witness().join("mpi");
     fs::create_dir_all(&job).unwrap();
     let mut compile = Command::new("mpicc");

@@ -17,10 +17,10 @@ fn address(table: &Value, rank: usize, plane: &str) -> IpAddr {
 #[test]
 fn a_statefulset_gets_one_table_and_a_nic_for_each_pod_and_talks_over_it() {
     let lab = Lab::share(spec());
-    let tenant = Tenant::new(&lab, "story");
+    let tenant = Tenant::new(&lab, "lifecycle");
     tenant.create_all(&example("statefulset"));
     let table = tenant.group(&TRAIN);
-    assert_eq!((&table["version"], &table["group"]), (&json!(1), &json!("story/train")));
+    assert_eq!((&table["version"], &table["group"]), (&json!(1), &json!("lifecycle/train")));
     assert_eq!(column(&table, "host"), TRAIN.map(|pod| format!("{pod}.train")));
 
     for (pod, peer) in TRAIN.iter().zip(items(&table["peers"])) {
@@ -113,7 +113,7 @@ fn a_timeout_names_the_peer_that_lacks_the_plane_and_leaves_a_whole_nic_and_no_f
     tenant.table("plain");
     let waiter = bare_pod("waiter", "--size 2 --plane data --timeout 15s");
     tenant.create(&with(waiter, json!({"spec": {"restartPolicy": "Always"}})));
-    tenant.says("waiter", "timed out after 15s: 1 of 2; rank 0 without plane data");
+    tenant.await_log("waiter", "timed out after 15s: 1 of 2; rank 0 without plane data");
     tenant.fails("waiter", "timed out after 15s");
     assert_eq!(tenant.folder("waiter").unwrap().read_dir().unwrap().count(), 0);
     let derived = tenant.pod("waiter")["status"]["podIP"].as_str().unwrap().replace("10.244.", "172.20.");

@@ -1,4 +1,4 @@
-//! Rails, adopted NICs, host planes and preflight, through the shipped agent. `tests/nic` has the breadth.
+//! Rails, adopted NICs, host planes and preflight, through the shipped agent. `tests/nic` has the many variations.
 
 #[path = "../nic/cni.rs"]
 mod cni;
@@ -21,7 +21,7 @@ pub fn start(tenant: &Tenant, nodes: &[&str], flags: &str, more: &Value) {
 }
 
 /// Lets the tenant's pods use the node's network and files.
-pub fn trust(tenant: &Tenant) {
+pub fn allow_privileged(tenant: &Tenant) {
     let labels = json!({"pod-security.kubernetes.io/enforce": "privileged"});
     tenant.lab.patch(Kind::NAMESPACE, &tenant.namespace, &json!({"metadata": {"labels": labels}}));
 }
@@ -77,8 +77,8 @@ fn multus_nics_are_adopted_beside_sbr_and_a_peer_without_one_holds_the_group() {
     let tenant = Tenant::new(&lab, "adopt");
     start(&tenant, &["n1", "n2"], "--plane fast", &asks_multus());
     attach(&tenant, "p0", "192.168.1.1", 1500);
-    tenant.says("p1", "plane fast: the pod has no k8s.v1.cni.cncf.io/network-status annotation yet");
-    tenant.says("p0", "1 of 2");
+    tenant.await_log("p1", "plane fast: the pod has no k8s.v1.cni.cncf.io/network-status annotation yet");
+    tenant.await_log("p0", "1 of 2");
     holds_for("p0 waits", secs(1), || !tenant.folder("p0").unwrap().join("peers.json").exists());
     attach(&tenant, "p1", "192.168.1.2", 1500);
 
@@ -94,7 +94,7 @@ fn multus_nics_are_adopted_beside_sbr_and_a_peer_without_one_holds_the_group() {
 fn host_network_pods_get_their_nodes_address_and_two_may_share_one() {
     let lab = Lab::share(spec());
     let tenant = Tenant::new(&lab, "host-plane");
-    trust(&tenant);
+    allow_privileged(&tenant);
     let state = "ip -j addr show dev eth1; ip rule; ip route show table all dev eth1; \
                  cd /proc/sys/net/ipv4/conf; grep . {all,eth1}/{arp_ignore,arp_announce,rp_filter}";
     let before = lab.node("n1").sh(state).ok();
@@ -112,9 +112,9 @@ fn preflight_names_the_plane_and_the_pods_of_a_dead_path() {
     let tenant = Tenant::new(&lab, "dead-path");
     start(&tenant, &["n1", "n2"], "--plane data --plane miscabled", &json!({}));
     for (from, to) in [("p0", "p1"), ("p1", "p0")] {
-        tenant.says(from, "dead path");
+        tenant.await_log(from, "dead path");
         let at = |pod| tenant.pod(pod)["status"]["podIP"].as_str().unwrap().replace("10.244.", "172.23.");
-        tenant.says(from, &format!("plane miscabled: dead path from {from} ({}) to {to} ({})", at(from), at(to)));
+        tenant.await_log(from, &format!("plane miscabled: dead path from {from} ({}) to {to} ({})", at(from), at(to)));
         assert!(!tenant.folder(from).unwrap().join("peers.json").exists());
     }
 }

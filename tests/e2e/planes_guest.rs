@@ -1,4 +1,4 @@
-//! What needs a fuller kernel than the lab's machine may have: ipvlan, VLANs, bonds and PCI devices.
+//! What needs kernel features that the lab's machine may lack: ipvlan, VLANs, bonds and PCI devices.
 //!
 //! The test boots a guest, and there runs this same program, which then finds itself in the guest.
 

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::groups_lab::spec;
-use crate::planes::{link, trust};
+use crate::planes::{allow_privileged, link};
 use crate::workload::{Tenant, example, pod_from, set_flags, with};
 use lab::{Kind, Lab, NAMESPACE, Net, Signal, condition, eventually, holds_for, items, secs};
 
@@ -52,7 +52,7 @@ pub fn gated_pod(name: &str, node: &str, flags: Option<&str>) -> Value {
 }
 
 /// Sets the carrier, and waits until the API shows the pod's `Ready` condition to match.
-fn flip(tenant: &Tenant, node: &str, pod: &str, on: bool) {
+fn set_carrier_and_wait(tenant: &Tenant, node: &str, pod: &str, on: bool) {
     tenant.lab.set_carrier(node, Net::Data, on);
     eventually(&format!("{pod} follows the carrier"), secs(30), || {
         let pod = tenant.pod(pod);
@@ -72,7 +72,7 @@ fn the_example_follows_its_plane_and_gets_its_nic_back_after_an_agent_restart_to
     let (node, pod) = (node_of("store-0"), tenant.at("store-0"));
     let address = |rank: usize| table["peers"][rank]["planes"]["data"]["ips"][0].as_str().unwrap();
 
-    trust(&tenant);
+    allow_privileged(&tenant);
     tenant.create(&gated_pod("plain", &node, None));
     tenant.create(&gated_pod("other", &node, Some("--plane six")));
     tenant.create(&with(gated_pod("host", &node, Some("--plane fabric")), json!({"spec": {"hostNetwork": true}})));
@@ -99,7 +99,7 @@ fn the_example_follows_its_plane_and_gets_its_nic_back_after_an_agent_restart_to
         assert_eq!(tenant.connect("store-0", "store-1", address(1).parse().unwrap()).to_string(), ip);
     }
 
-    flip(&tenant, &node, "store-0", false);
+    set_carrier_and_wait(&tenant, &node, "store-0", false);
     assert_eq!(state(&tenant.pod("store-0"), GATE), "False/NoCarrier");
     await_state(&lab, Kind::POD, &tenant.at("host"), GATE, "False/NoCarrier");
     await_state(&lab, Kind::NODE, &node, "belay.dev/Plane-data", "False/LinkDown");
@@ -107,14 +107,14 @@ fn the_example_follows_its_plane_and_gets_its_nic_back_after_an_agent_restart_to
     let serving: Vec<_> = ["other", "plain"].into_iter().chain(elsewhere).collect();
     eventually("clients get the others", secs(30), || endpoints(&tenant, "store") == serving);
     assert_eq!(endpoints(&tenant, "store-peers").len(), 6);
-    flip(&tenant, &node, "store-0", true);
+    set_carrier_and_wait(&tenant, &node, "store-0", true);
     await_state(&lab, Kind::NODE, &node, "belay.dev/Plane-data", "True/LinkUp");
     eventually("clients get every pod again", secs(30), || endpoints(&tenant, "store").len() == 6);
 
     for on in [false, true].repeat(2) {
         let version = tenant.pod("other")["metadata"]["resourceVersion"].clone();
         holds_for("nothing is written", secs(1), || tenant.pod("other")["metadata"]["resourceVersion"] == version);
-        flip(&tenant, &node, "store-0", on);
+        set_carrier_and_wait(&tenant, &node, "store-0", on);
     }
 
     // A record counts only for a sandbox of its own pod.
@@ -131,7 +131,7 @@ fn the_example_follows_its_plane_and_gets_its_nic_back_after_an_agent_restart_to
     await_state(&lab, Kind::POD, &tenant.at("other"), GATE, "False/SandboxGone");
     await_state(&lab, Kind::POD, &tenant.at("other"), GATE, "True/PlanesUp");
     lab.sh_in_pod_network(&tenant.at("other"), "ip link del six").ok();
-    eventually("the new sandbox is tended", secs(30), || tenant.links("other").contains(&"six".into()));
+    eventually("the new sandbox gets its NIC", secs(30), || tenant.links("other").contains(&"six".into()));
 
     // The kernel deletes a veth pair when the namespace of one end dies, and no runtime knows of this one.
     let (host, netns) = (lab.node(&node).host(), lab.pod_network(&tenant.at("other")));

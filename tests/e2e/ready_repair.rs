@@ -43,7 +43,7 @@ fn set_condition(tenant: &Tenant, object: &str, condition: Value) {
 #[test]
 fn nothing_stays_not_ready_after_a_partition_but_what_the_kubelet_holds_unready() {
     let lab = Lab::take(spec());
-    let tenant = Tenant::new(&lab, "stranded");
+    let tenant = Tenant::new(&lab, "ready-repair");
     let ungated = |name, node| with(gated_pod(name, node, None), json!({"spec": {"readinessGates": null}}));
     let mut failing = ungated("failing", "n3");
     failing["spec"]["containers"][0]["readinessProbe"] = json!({"tcpSocket": {"port": 9}});
@@ -74,7 +74,7 @@ fn nothing_stays_not_ready_after_a_partition_but_what_the_kubelet_holds_unready(
     eventually("their endpoints are dead", secs(30), || endpoints(&tenant, "store") == ["unwell"]);
 
     std::thread::scope(|scope| {
-        let _sick = stand_in(scope, &lab, "n1", "500 Internal Server Error");
+        let _unhealthy = stand_in(scope, &lab, "n1", "500 Internal Server Error");
         set_condition(&tenant, "pod/unwell", json!({"type": "Ready", "status": "False"}));
         let _forgetful = stand_in(scope, &lab, "n3", "200 OK");
         lab.set_carrier("n2", Net::Data, true);

@@ -58,6 +58,7 @@ fn a_pod_sees_only_its_own_namespace_and_cannot_change_the_sockets_folder() {
 }
 
 #[test]
+#[ignore = "slow: run by make test-long"]
 fn a_pod_that_holds_all_its_connections_and_fills_the_queue_keeps_no_other_out() {
     let lab = Lab::share(spec());
     let (noisy, quiet) = (Tenant::new(&lab, "noisy"), Tenant::new(&lab, "quiet"));
@@ -92,7 +93,7 @@ const TCP: &str = "TCP sockets";
 const IDLE_CONNECTIONS: usize = 12;
 
 /// What a node holds for pods: the agent's descriptors by kind, plane addresses on the parent, and CSI mounts.
-fn holdings(node: &Node) -> BTreeMap<String, usize> {
+fn resources(node: &Node) -> BTreeMap<String, usize> {
     let process = format!("/proc/{}", node.agent().unwrap().pid);
     let descriptors = std::fs::read_dir(format!("{process}/fd")).unwrap().flatten();
     let targets: Vec<_> = descriptors.filter_map(|entry| std::fs::read_link(entry.path()).ok()).collect();
@@ -121,15 +122,16 @@ fn watches(lab: &Lab) -> u32 {
 }
 
 #[test]
+#[ignore = "slow: run by make test-long"]
 fn two_hundred_pods_come_and_go_and_leave_no_descriptor_watch_link_or_mount() {
     const SIZE: usize = 10;
     let lab = Lab::take(spec());
     let tenant = Tenant::new(&lab, "churn");
-    let all_holdings = || lab.nodes().iter().map(|node| holdings(node)).collect::<Vec<_>>();
+    let all_resources = || lab.nodes().iter().map(|node| resources(node)).collect::<Vec<_>>();
     eventually("the pods of earlier tests are gone", secs(120), || {
-        watches(&lab) == 0 && all_holdings().iter().all(|held| held["CSI mounts"] == 0)
+        watches(&lab) == 0 && all_resources().iter().all(|held| held["CSI mounts"] == 0)
     });
-    let before = all_holdings();
+    let before = all_resources();
 
     let [service, mut job] = example("job").try_into().unwrap();
     // `belay wait` as the only container halves the cost of a pod.
@@ -156,7 +158,7 @@ fn two_hundred_pods_come_and_go_and_leave_no_descriptor_watch_link_or_mount() {
         lanes.into_iter().for_each(|lane| lane.join().unwrap());
     });
     eventually("all is as it began", secs(150), || {
-        let (after, watches) = (all_holdings(), watches(&lab));
+        let (after, watches) = (all_resources(), watches(&lab));
         let within = |(after, before): (&BTreeMap<String, usize>, &BTreeMap<String, usize>)| {
             let spare = |kind: &str| if kind == TCP { IDLE_CONNECTIONS } else { 0 };
             after.iter().all(|(kind, count)| *count <= before.get(kind).unwrap_or(&0) + spare(kind))

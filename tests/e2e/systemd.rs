@@ -19,11 +19,10 @@ fencing: {mode: taint, profile: fast}
 const NODE: &str = "n3";
 const BOTH: &str = "belay-agent belay-keeper";
 
-/// One story, because each step needs the machine that the last one left.
+/// One test, because each step needs the machine that the last one left.
 #[test]
 fn a_packaged_node_lives_beside_daemonset_nodes() {
-    let profile = std::env::var("PROFILE").unwrap_or_else(|_| "dev".into());
-    let built = tools::script("deb").env("PROFILE", profile).run();
+    let built = tools::script("deb").run();
     let lab = Lab::take(Spec::new("systemd").nodes(2).install(CONFIG));
     lab.discard();
     fs::copy(tools::printed_path(&built), lab.dir().join("belay.deb")).unwrap();

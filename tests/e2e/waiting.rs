@@ -36,7 +36,7 @@ fn an_injected_job_is_suspended_and_resumed_and_its_gates_lift_one_at_a_time() {
     inject_gated_job(&tenant);
     let first = tenant.job_pod("train", 0);
     ungate(&tenant, &first);
-    tenant.says(&first, &format!("1 of 3; ranks 1-2 held by scheduling gate {GATE}"));
+    tenant.await_log(&first, &format!("1 of 3; ranks 1-2 held by scheduling gate {GATE}"));
 
     let suspend = |suspend: bool| lab.patch(Kind::JOB, &tenant.at("train"), &json!({"spec": {"suspend": suspend}}));
     suspend(true);
@@ -44,9 +44,9 @@ fn an_injected_job_is_suspended_and_resumed_and_its_gates_lift_one_at_a_time() {
     suspend(false);
     let pods = [0, 1, 2].map(|index| tenant.job_pod("train", index));
     ungate(&tenant, &pods[2]);
-    tenant.says(&pods[2], &format!("1 of 3; ranks 0-1 held by scheduling gate {GATE}"));
+    tenant.await_log(&pods[2], &format!("1 of 3; ranks 0-1 held by scheduling gate {GATE}"));
     ungate(&tenant, &pods[0]);
-    tenant.says(&pods[2], &format!("2 of 3; rank 1 held by scheduling gate {GATE}"));
+    tenant.await_log(&pods[2], &format!("2 of 3; rank 1 held by scheduling gate {GATE}"));
     ungate(&tenant, &pods[1]);
     eventually("the job completes", secs(120), || pods.iter().all(|pod| phase(&tenant, pod) == "Succeeded"));
     let master = tenant.pod(&pods[0])["status"]["podIP"].as_str().unwrap().replace("10.244.", "172.20.");
@@ -69,10 +69,10 @@ fn a_terminating_pod_gives_way_to_its_replacement() {
     lab.await_pod(&tenant.at("old"));
     lab.delete(Kind::POD, &tenant.at("old"));
     tenant.create(&ranked("waiter", "1", ""));
-    tenant.says("waiter", "1 of 2; rank 0 terminating, and not replaced yet");
+    tenant.await_log("waiter", "1 of 2; rank 0 terminating, and not replaced yet");
     tenant.create(&with(ranked("big", "0", ""), json!({"spec": {"nodeSelector": {"no": "such"}}})));
-    tenant.says("waiter", "1 of 2; rank 0 unschedulable (0/");
-    tenant.says("waiter", "didn't match Pod's node affinity/selector");
+    tenant.await_log("waiter", "1 of 2; rank 0 unschedulable (0/");
+    tenant.await_log("waiter", "didn't match Pod's node affinity/selector");
     tenant.remove("big");
     tenant.create(&ranked("new", "0", ""));
     tenant.group(&["new", "waiter"]);
@@ -91,7 +91,7 @@ fn ordered_ready_fails_at_once_with_the_fix_and_min_lets_it_start() {
     };
     tenant.create_all(&[service(), ordered("--plane data")]);
     tenant.fails("train-0", "rank 1 cannot start while this pod waits");
-    tenant.says("train-0", "Set podManagementPolicy: Parallel, or pass --min or --no-barrier");
+    tenant.await_log("train-0", "Set podManagementPolicy: Parallel, or pass --min or --no-barrier");
     assert_eq!(tenant.links("train-0"), ["lo", "eth0"]);
 
     tenant.create(&with(ordered("--plane data --min 1"), json!({"metadata": {"name": "quorum"}})));
@@ -111,11 +111,11 @@ fn a_quorum_spares_a_dead_peer_and_no_barrier_needs_no_service() {
     assert!(tenant.links("loner").contains(&"data".into()));
     ["alive", "dead"].iter().for_each(|pod| drop(tenant.table(pod)));
     // A filter, because the agent would bring a link that is down up again.
-    let deaf = "nft 'add table ip t; add chain ip t c { type filter hook input priority 0; }; add rule ip t c iifname data drop'";
-    lab.sh_in_pod_network(&tenant.at("dead"), deaf).ok();
+    let drop_input = "nft 'add table ip t; add chain ip t c { type filter hook input priority 0; }; add rule ip t c iifname data drop'";
+    lab.sh_in_pod_network(&tenant.at("dead"), drop_input).ok();
 
     tenant.create(&bare_pod("strict", "--plane data --min 3"));
-    tenant.says("strict", "3 of 3; plane data");
+    tenant.await_log("strict", "3 of 3; plane data");
     tenant.remove("strict");
     tenant.create(&bare_pod("tolerant", "--plane data --min 2"));
     assert_eq!(column(&tenant.table("tolerant"), "pod"), ["alive", "dead", "tolerant"]);
@@ -132,6 +132,7 @@ fn a_quorum_spares_a_dead_peer_and_no_barrier_needs_no_service() {
 }
 
 #[test]
+#[ignore = "slow: run by make test-long"]
 fn a_group_spans_many_slices_of_two_families() {
     const OTHERS: usize = 230;
     let lab = Lab::share(spec());
@@ -186,14 +187,15 @@ fn a_watch_follows_an_elastic_job_and_rewrites_its_files() {
 
 /// Lets `fast` pass and exit while the agent of `slow`'s node is frozen.
 #[test]
-fn a_peer_that_passes_and_exits_at_once_strands_nobody() {
+#[ignore = "slow: run by make test-long"]
+fn a_peer_that_passes_and_exits_at_once_leaves_nobody_waiting() {
     let lab = Lab::take(spec());
     let tenant = Tenant::new(&lab, "exits");
     let on = |name, node| with(bare_pod(name, "--plane data --size 2"), json!({"spec": {"nodeName": node}}));
     let mut fast = on("fast", "n2");
     fast["spec"]["containers"][0]["command"] = json!(["true"]);
     tenant.create_all(&[service(), on("slow", "n1")]);
-    tenant.says("slow", "1 of 2; rank 1 without a pod");
+    tenant.await_log("slow", "1 of 2; rank 1 without a pod");
     let agent = lab.node("n1").agent().unwrap();
     agent.signal(Signal::SIGSTOP);
     tenant.create(&fast);
@@ -207,6 +209,7 @@ fn a_peer_that_passes_and_exits_at_once_strands_nobody() {
 }
 
 #[test]
+#[ignore = "slow: run by make test-long"]
 fn only_a_pod_that_can_end_waits_until_its_release_is_recorded() {
     let lab = Lab::take(spec());
     let tenant = Tenant::new(&lab, "unrecorded");
@@ -221,7 +224,7 @@ fn only_a_pod_that_can_end_waits_until_its_release_is_recorded() {
     });
     tenant.create(&bare_pod("job", "--size 2"));
     let table = tenant.table("endless");
-    tenant.says("job", "refused by the test");
+    tenant.await_log("job", "refused by the test");
 
     drop(refusal);
     assert_eq!(tenant.table("job")["digest"], table["digest"]);
@@ -241,7 +244,7 @@ fn a_wait_and_its_csi_volume_outlast_a_new_agent_and_an_api_outage() {
     };
     tenant.create(&service());
     let first = tenant.create(&on_n1("a"));
-    tenant.says("a", "1 of 2; rank 1 without a pod");
+    tenant.await_log("a", "1 of 2; rank 1 without a pod");
     let link = || lab.sh_in_pod_network(&tenant.at("a"), "ip -j link show data").json()[0]["ifindex"].take();
     let (before, mounted) = (link(), mounts(&first));
     assert!(mounted > 0);
@@ -257,7 +260,7 @@ fn a_wait_and_its_csi_volume_outlast_a_new_agent_and_an_api_outage() {
 
     let agent = lab.belay_pod("n1").unwrap();
     lab.delete(Kind::POD, &format!("belay-system/{}", agent["metadata"]["name"].as_str().unwrap()));
-    tenant.says("a", "cannot reach the agent");
+    tenant.await_log("a", "cannot reach the agent");
     lab.await_rollout();
     eventually("a waits at the new agent", secs(120), || tenant.log("a").ends_with("rank 1 without a pod\n"));
     eventually("the record from another boot is marked", secs(60), || stale("rebooted"));
@@ -266,7 +269,7 @@ fn a_wait_and_its_csi_volume_outlast_a_new_agent_and_an_api_outage() {
     assert!(status.contains("outage/train, 1 of 2, here a; waiting: 1 of 2; rank 1 without a pod"), "{status}");
 
     lab.api_server().stop();
-    tenant.says("a", "1 of 2; rank 1 without a pod; cannot watch the group's");
+    tenant.await_log("a", "1 of 2; rank 1 without a pod; cannot watch the group's");
     lab.api_server().start();
     lab.await_api();
     tenant.create(&on_n1("b"));

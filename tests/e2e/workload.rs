@@ -173,7 +173,7 @@ impl<'a> Tenant<'a> {
 
     /// Waits until `belay wait` in the pod has printed `text`.
     #[track_caller]
-    pub fn says(&self, pod: &str, text: &str) {
+    pub fn await_log(&self, pod: &str, text: &str) {
         eventually(&format!("{pod} says {text:?}"), secs(180), || {
             let log = self.log(pod);
             if log.contains(text) { Ok(()) } else { Err(log) }
@@ -190,7 +190,7 @@ impl<'a> Tenant<'a> {
         });
         assert_eq!(ended["exitCode"], 1, "{ended}");
         assert!(ended["message"].as_str().is_some_and(|message| message.contains(cause)), "{ended}");
-        self.says(pod, cause);
+        self.await_log(pod, cause);
     }
 
     /// The names of the links in the pod, up or down, less the tunnels that some kernels put in every namespace.

@@ -132,16 +132,16 @@ impl Lab {
     /// The API server's metrics.
     #[track_caller]
     pub fn api_metrics(&self) -> String {
-        self.insist("GET", "/metrics", None).expect("the API server has metrics")
+        self.request_with_retries("GET", "/metrics", None).expect("the API server has metrics")
     }
 
     #[track_caller]
     pub(super) fn call(&self, method: &str, path: &str, body: Option<&Value>) -> Option<Value> {
-        self.insist(method, path, body).map(|text| serde_json::from_str(&text).unwrap())
+        self.request_with_retries(method, path, body).map(|text| serde_json::from_str(&text).unwrap())
     }
 
     #[track_caller]
-    fn insist(&self, method: &str, path: &str, body: Option<&Value>) -> Option<String> {
+    fn request_with_retries(&self, method: &str, path: &str, body: Option<&Value>) -> Option<String> {
         let (start, mut unanswered) = (Instant::now(), false);
         loop {
             match self.request(method, path, body) {
@@ -150,7 +150,7 @@ impl Lab {
                 // The try that had no answer went through.
                 Ok((409, _)) if unanswered && method == "POST" => {
                     let name = body.and_then(|body| body["metadata"]["name"].as_str()).unwrap();
-                    return self.insist("GET", &format!("{path}/{name}"), None);
+                    return self.request_with_retries("GET", &format!("{path}/{name}"), None);
                 }
                 // A server that has just started turns clients away, and one that shares two cores can be slow.
                 result @ (Ok((429 | 503 | 504, _)) | Err(_)) if start.elapsed() < secs(60) => {

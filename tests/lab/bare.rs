@@ -12,7 +12,7 @@ use super::{Host, Kind, Lab, NAMESPACE, Watchdog, WatchdogState, network, pki, s
 pub struct BareNode {
     /// Its namespaces.
     pub host: Arc<Host>,
-    dog: Arc<WatchdogDevice>,
+    watchdog: Arc<WatchdogDevice>,
 }
 
 impl Lab {
@@ -24,10 +24,10 @@ impl Lab {
         self.hosts.lock().unwrap().push(host.clone());
         let dir = site.dir.join(host.name());
         ["lib", "log"].iter().for_each(|folder| fs::create_dir_all(dir.join(folder)).unwrap());
-        let token = self.enter_node(&host, &host.furnish(&dir, &self.witness()));
+        let token = self.register_without_kubelet(&host, &host.mount_filesystems(&dir, &self.witness()));
         self.patch(Kind::NODE, host.name(), &json!({"metadata": {"labels": {"topology.kubernetes.io/zone": zone}}}));
-        let dog = WatchdogDevice::new(Watchdog::Normal);
-        dog.attach(&host, Watchdog::Normal, || {});
+        let watchdog = WatchdogDevice::new(Watchdog::Normal);
+        watchdog.attach(&host, Watchdog::Normal, || {});
 
         let file = |name: &str, text: &str| {
             fs::write(dir.join(name), text).unwrap();
@@ -40,11 +40,11 @@ impl Lab {
             "agent",
             &[program("belay"), "agent".into(), file("config", config), file("kubeconfig", &kubeconfig)],
         );
-        BareNode { host, dog }
+        BareNode { host, watchdog }
     }
 
     /// Makes the Node of a host that has no kubelet, and returns a token of Belay's ServiceAccount.
-    pub(super) fn enter_node(&self, host: &Host, boot_id: &str) -> String {
+    pub(super) fn register_without_kubelet(&self, host: &Host, boot_id: &str) -> String {
         let (name, cidrs) = (host.name(), network::pod_cidrs(&self.site, host.index()));
         let node = json!({
             "metadata": {"name": name, "labels": {"kubernetes.io/hostname": name}},
@@ -70,6 +70,6 @@ impl BareNode {
 
     /// The state of its watchdog.
     pub fn watchdog(&self) -> WatchdogState {
-        self.dog.state()
+        self.watchdog.state()
     }
 }

@@ -121,7 +121,7 @@ impl Host {
         let words: Vec<_> = words.iter().map(|word| quote(word.as_ref())).collect();
         let log = quote(self.log_path(log).to_str().unwrap());
         // A shell makes background jobs ignore SIGINT, and containers would inherit that.
-        self.tell(&format!("env --default-signal {} </dev/null >>{log} 2>&1 &", words.join(" ")));
+        self.send_to_init(&format!("env --default-signal {} </dev/null >>{log} 2>&1 &", words.join(" ")));
     }
 
     /// What programs spawned under this log name have printed, in every boot.
@@ -166,9 +166,11 @@ impl Host {
     }
 
     /// Gives it a machine's mounts, with `lib` and `log` of `disk` under `/var`, and returns its new boot ID.
-    pub(super) fn furnish(&self, disk: &Path, witness: &Path) -> String {
+    pub(super) fn mount_filesystems(&self, disk: &Path, witness: &Path) -> String {
         let boot_id = fs::read_to_string("/proc/sys/kernel/random/uuid").unwrap().trim().to_owned();
-        self.in_network(|| in_namespace(&self.namespace("mnt"), || machine::furnish(disk, witness, &boot_id)));
+        self.in_network(|| {
+            in_namespace(&self.namespace("mnt"), || machine::mount_filesystems(disk, witness, &boot_id))
+        });
         boot_id
     }
 
@@ -186,7 +188,7 @@ impl Host {
 
     /// Sends SIGTERM to every process of the host but the first.
     pub(super) fn terminate_all(&self) {
-        self.tell("[ $$ = 1 ] && kill -TERM -1");
+        self.send_to_init("[ $$ = 1 ] && kill -TERM -1");
     }
 
     /// Kills the first process, upon which the kernel kills all others. Does not wait.
@@ -200,9 +202,9 @@ impl Host {
         self.parent.lock().unwrap().try_wait().unwrap().is_some()
     }
 
-    fn tell(&self, line: &str) {
-        let told = writeln!(self.parent.lock().unwrap().stdin.as_ref().unwrap(), "{line}");
-        told.unwrap_or_else(|_| panic!("{} is off", self.name));
+    fn send_to_init(&self, line: &str) {
+        let sent = writeln!(self.parent.lock().unwrap().stdin.as_ref().unwrap(), "{line}");
+        sent.unwrap_or_else(|_| panic!("{} is off", self.name));
     }
 
     fn log_path(&self, log: &str) -> PathBuf {

@@ -1,7 +1,7 @@
 //! Installing Belay from the manifests that ship.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use serde_json::{Value, json};
@@ -63,12 +63,17 @@ impl Lab {
 
     /// A copy of `daemonset/` with this `config.yaml`, for `kubectl apply -k` and `delete -k`.
     pub fn manifests(&self, config: &str) -> PathBuf {
+        self.manifests_from(&repo("daemonset"), config)
+    }
+
+    /// [`Lab::manifests`] for the `daemonset/` of another release. Each copy replaces the last.
+    pub fn manifests_from(&self, source: &Path, config: &str) -> PathBuf {
         let dir = self.site.dir.join("daemonset");
         fs::create_dir_all(&dir).unwrap();
-        for file in entries(&repo("daemonset")).filter(|file| file.is_file()) {
+        for file in entries(source).filter(|file| file.is_file()) {
             fs::copy(&file, dir.join(file_name(&file))).unwrap();
         }
-        let mut map = shipped("config.yaml");
+        let mut map = read_yaml(&source.join("config.yaml"));
         map["data"]["config.yaml"] = config.into();
         fs::write(dir.join("config.yaml"), map.to_string()).unwrap();
         dir
@@ -129,10 +134,15 @@ pub fn record_in(lease: &Value) -> Option<Value> {
 
 /// The Belay image as `daemonset/` names it, with its tag.
 pub fn image_name() -> String {
-    let image = &shipped("kustomization.yaml")["images"][0];
+    image_name_in(&repo("daemonset"))
+}
+
+/// The Belay image that a folder of manifests names, with its tag.
+pub fn image_name_in(manifests: &Path) -> String {
+    let image = &read_yaml(&manifests.join("kustomization.yaml"))["images"][0];
     format!("{}:{}", image["newName"].as_str().unwrap(), image["newTag"].as_str().unwrap())
 }
 
-fn shipped(file: &str) -> Value {
-    serde_saphyr::from_str(&fs::read_to_string(repo("daemonset").join(file)).unwrap()).unwrap()
+fn read_yaml(file: &Path) -> Value {
+    serde_saphyr::from_str(&fs::read_to_string(file).unwrap()).unwrap()
 }

@@ -35,7 +35,7 @@ pub use command::{Output, Run};
 pub use daemon::Daemon;
 pub use guest::{Guest, GuestSpec, Reset};
 pub use host::{Host, Process};
-pub use install::{NAMESPACE, OUT_OF_SERVICE, image_name, record_in};
+pub use install::{NAMESPACE, OUT_OF_SERVICE, image_name, image_name_in, record_in};
 pub use network::{CONTROL_PLANE, Net, Traffic};
 pub use nix::sys::signal::Signal;
 pub use node::Node;
@@ -137,6 +137,16 @@ impl Lab {
     /// Builds an image from a folder and gives it to every node, now and at later boots.
     pub fn load_image(&self, tag: &str, root: &std::path::Path, entry_point: &[&str]) {
         self.site.pack_image(tag, root, entry_point);
+        self.import_images();
+    }
+
+    /// Like [`Lab::load_image`], for an image that is already packed.
+    pub fn load_image_archive(&self, archive: &std::path::Path) {
+        std::fs::copy(archive, self.site.dir.join("images").join(archive.file_name().unwrap())).unwrap();
+        self.import_images();
+    }
+
+    fn import_images(&self) {
         for node in self.nodes().iter().filter(|node| node.is_on()) {
             node.import_images();
         }

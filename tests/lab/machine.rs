@@ -32,16 +32,16 @@ const DEVICES: [(&str, u64, u64); 7] = [
 ];
 
 /// Replaces `/run`, `/var/lib`, `/var/log`, `/dev`, `/sys` and parts of `/proc`.
-pub fn furnish(disk: &Path, witness: &Path, boot_id: &str) {
+pub fn mount_filesystems(disk: &Path, witness: &Path, boot_id: &str) {
     new("tmpfs", "/run", "mode=755");
     bind(disk.join("lib"), "/var/lib");
     bind(disk.join("log"), "/var/log");
-    for folder in [WITNESS, "/run/lab/sys", "/run/lab/dog"] {
+    for folder in [WITNESS, "/run/lab/sys", "/run/lab/watchdog"] {
         fs::create_dir_all(folder).unwrap();
     }
     bind(witness, WITNESS);
-    furnish_dev();
-    furnish_sys();
+    mount_dev();
+    mount_sys();
     for (key, value) in KERNEL_SETTINGS.into_iter().chain([("kernel/random/boot_id", boot_id)]) {
         let copy = format!("/run/lab/{}", key.replace('/', "."));
         fs::write(&copy, format!("{value}\n")).unwrap();
@@ -60,16 +60,16 @@ pub fn furnish(disk: &Path, witness: &Path, boot_id: &str) {
 pub fn mount_watchdog(fuse: &OwnedFd) {
     let options =
         format!("fd={},rootmode=40000,user_id=0,group_id=0,allow_other,default_permissions", fuse.as_raw_fd());
-    new("fuse", "/run/lab/dog", &options);
+    new("fuse", "/run/lab/watchdog", &options);
 }
 
 /// Puts the watchdog's files where the kernel would.
 pub fn expose_watchdog() {
     File::create("/dev/watchdog").unwrap();
-    bind("/run/lab/dog/watchdog", "/dev/watchdog");
+    bind("/run/lab/watchdog/watchdog", "/dev/watchdog");
     symlink("watchdog", "/dev/watchdog0").unwrap();
     fs::create_dir("/sys/class/watchdog/watchdog0").unwrap();
-    bind("/run/lab/dog/watchdog0", "/sys/class/watchdog/watchdog0");
+    bind("/run/lab/watchdog/watchdog0", "/sys/class/watchdog/watchdog0");
 }
 
 /// Lets mounts pass between the node and its containers. The namespace began private, so none passes to the machine.
@@ -77,7 +77,7 @@ pub fn share_mounts() {
     mount(None::<&str>, "/", None::<&str>, MsFlags::MS_SHARED | MsFlags::MS_REC, None::<&str>).unwrap();
 }
 
-fn furnish_dev() {
+fn mount_dev() {
     new("tmpfs", "/dev", "mode=755");
     for (name, major, minor) in DEVICES {
         let path = Path::new("/dev").join(name);
@@ -96,7 +96,7 @@ fn furnish_dev() {
 }
 
 /// A sysfs shows the links of the namespace that mounted it, which must be the node's.
-fn furnish_sys() {
+fn mount_sys() {
     let sys = Path::new("/run/lab/sys");
     new("sysfs", sys, "");
     bind("/sys/fs/cgroup", sys.join("fs/cgroup"));

@@ -6,7 +6,7 @@ use super::Lab;
 
 impl Lab {
     /// Makes the API server refuse some of the agents' updates, as `condition` picks them, until the result is dropped.
-    pub fn refuse(&self, resource: &str, condition: &str) -> Refusal<'_> {
+    pub fn refuse(&self, resource: &str, condition: &str) -> RefusedWrites<'_> {
         let (version, name) = ("admissionregistration.k8s.io/v1", json!({"name": "test-refusal"}));
         let policy = json!({"apiVersion": version, "kind": "ValidatingAdmissionPolicy", "metadata": name, "spec": {
             "matchConstraints": {"resourceRules": [{"operations": ["UPDATE"], "apiGroups": ["*"], "apiVersions": ["v1"], "resources": [resource]}]},
@@ -19,14 +19,14 @@ impl Lab {
         let binding = json!({"apiVersion": version, "kind": "ValidatingAdmissionPolicyBinding", "metadata": name,
             "spec": {"policyName": "test-refusal", "validationActions": ["Deny"]}});
         self.apply("default", &json!({"apiVersion": "v1", "kind": "List", "items": [policy, binding]}).to_string());
-        Refusal(self)
+        RefusedWrites(self)
     }
 }
 
 /// Ends the refusal when it is dropped.
-pub struct Refusal<'a>(&'a Lab);
+pub struct RefusedWrites<'a>(&'a Lab);
 
-impl Drop for Refusal<'_> {
+impl Drop for RefusedWrites<'_> {
     fn drop(&mut self) {
         self.0.kubectl(&["delete", "validatingadmissionpolicy,validatingadmissionpolicybinding", "test-refusal"]);
     }

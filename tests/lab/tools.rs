@@ -25,10 +25,7 @@ pub fn guest() -> &'static Path {
 
 /// The archive of the Belay image, rebuilt if the source has changed.
 pub fn belay_image() -> &'static Path {
-    static IMAGE: LazyLock<Output> = LazyLock::new(|| {
-        let profile = std::env::var("PROFILE").unwrap_or_else(|_| "dev".into());
-        script("image").env("PROFILE", profile).run()
-    });
+    static IMAGE: LazyLock<Output> = LazyLock::new(|| script("image").run());
     printed_path(&IMAGE)
 }
 
@@ -37,9 +34,15 @@ pub fn static_binary(name: &str) -> PathBuf {
     belay_image().with_extension("").join(name)
 }
 
-/// A script of this project, with the user's environment.
+/// Gets what `scripts/tools` calls `job`, such as `helm`, and returns its path.
+pub fn fetch(job: &str) -> PathBuf {
+    printed_path(&script("tools").arg(job).run()).into()
+}
+
+/// A script of this project, with the user's environment. Outside make, which sets `PROFILE`, it builds for `dev`.
 pub fn script(name: &str) -> Command {
     let mut command = Command::new(repo("scripts").join(name));
+    command.env("PROFILE", std::env::var("PROFILE").as_deref().unwrap_or("dev"));
     // Build scripts watch the variables that cargo sets for a test, so passing them on would rebuild dependencies.
     let from_cargo = ["CARGO_PKG_", "CARGO_MANIFEST_", "CARGO_BIN_", "CARGO_CRATE_", "CARGO_PRIMARY_", "OUT_DIR"];
     for (key, _) in std::env::vars_os() {

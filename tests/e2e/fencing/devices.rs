@@ -4,6 +4,7 @@ use super::rig::{CONFIG, Rig, assert_says, start_witnesses};
 use lab::{NodeSpec, Signal, Spec, Watchdog, eventually, holds_for, secs};
 
 #[test]
+#[ignore = "slow: run by make test-long"]
 fn each_kind_of_watchdog_is_handled_and_explained() {
     let kinds =
         [Watchdog::Missing, Watchdog::Busy, Watchdog::StopsOnClose, Watchdog::NoWayOut, Watchdog::RoundsUpTo(6)];

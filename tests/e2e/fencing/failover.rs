@@ -19,6 +19,7 @@ fn a_stopped_keeper_means_a_reset_and_then_the_taint() {
 }
 
 #[test]
+#[ignore = "slow: run by make test-long"]
 fn kubernetes_gets_a_head_start_at_evicting_the_pods_but_is_not_waited_for() {
     let rig = rig();
     let spec = json!({"nodeName": "n3", "containers": [{"name": "main", "image": BUSYBOX}]});
@@ -31,6 +32,7 @@ fn kubernetes_gets_a_head_start_at_evicting_the_pods_but_is_not_waited_for() {
 }
 
 #[test]
+#[ignore = "slow: run by make test-long"]
 fn a_keeper_that_is_killed_for_good_means_a_reset_and_then_the_taint() {
     let rig = rig();
     rig.node("n2").kubelet().freeze();
@@ -39,6 +41,7 @@ fn a_keeper_that_is_killed_for_good_means_a_reset_and_then_the_taint() {
 }
 
 #[test]
+#[ignore = "slow: run by make test-long"]
 fn a_node_whose_disk_hangs_or_fills_runs_on_and_still_resets_on_time() {
     let rig = rig();
     rig.node("n2").fill_disk();
@@ -63,6 +66,7 @@ fn a_node_that_dies_with_a_guardian_is_not_tainted_and_an_event_says_why() {
 }
 
 #[test]
+#[ignore = "slow: run by make test-long"]
 fn another_guardian_finishes_for_a_prover_that_dies_before_the_taint() {
     let rig = rig();
     let taints = format!("has(object.spec.taints) && object.spec.taints.exists(t, t.key == '{OUT_OF_SERVICE}')");
@@ -78,6 +82,7 @@ fn another_guardian_finishes_for_a_prover_that_dies_before_the_taint() {
 }
 
 #[test]
+#[ignore = "slow: run by make test-long"]
 fn a_node_whose_kubelet_is_back_without_the_agent_is_not_tainted() {
     let rig = rig();
     // The guardians' agents wait, so that the proof comes after the reboot however slow that is.
@@ -97,6 +102,7 @@ fn a_node_whose_kubelet_is_back_without_the_agent_is_not_tainted() {
 }
 
 #[test]
+#[ignore = "slow: run by make test-long"]
 fn other_taints_stay_as_they_were() {
     let rig = rig();
     let theirs = |name: &str| -> Vec<Value> {

@@ -4,6 +4,7 @@ use super::rig::{CONFIG, LONG_ENOUGH, Rig, assert_says, start_witnesses};
 use lab::{Kind, NAMESPACE, NodeSpec, Signal, Spec, Traffic, eventually, holds_for, secs};
 
 #[test]
+#[ignore = "slow: run by make test-long"]
 fn guardians_follow_the_cluster_from_one_node_up_and_down_again() {
     let rig = Rig::new(Spec::new("membership").nodes(1).install(CONFIG).setup(start_witnesses));
     assert_says(&rig.await_unarmed("n1", "Alone"), "at least two nodes");
@@ -54,6 +55,7 @@ fn a_node_without_an_agent_is_no_peer_and_is_never_tainted(rig: &Rig) {
 
 /// The default profile leaves room for the lab's own delays in making a fault short.
 #[test]
+#[ignore = "slow: run by make test-long"]
 fn on_the_default_profile_a_blip_or_a_restart_of_the_keeper_changes_nothing() {
     let rig = Rig::new(Spec::new("default-profile").nodes(2).install("fencing: {mode: taint}").setup(start_witnesses));
     rig.settle();

@@ -2,10 +2,11 @@
 
 mod devices;
 mod failover;
+mod lifecycle;
 mod membership;
 mod operations;
 mod outages;
 mod requests;
 mod rig;
-mod story;
 mod topology;
+mod upgrade;

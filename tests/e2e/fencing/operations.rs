@@ -70,6 +70,7 @@ fn a_rollout_resets_nobody_even_where_the_agent_has_crashed() {
 }
 
 #[test]
+#[ignore = "slow: run by make test-long"]
 fn an_uninstall_by_the_manual_or_a_careless_one_after_a_reinstall_resets_nobody_and_leaves_no_taint() {
     let rig = rig();
     let manifests = rig.manifests(CONFIG);
@@ -125,6 +126,7 @@ fn an_uninstall_by_the_manual_or_a_careless_one_after_a_reinstall_resets_nobody_
 }
 
 #[test]
+#[ignore = "slow: run by make test-long"]
 fn guardians_stay_for_a_ward_that_is_slow_to_disarm() {
     let rig = rig();
     let refusal = rig.refuse("leases", "object.metadata.name == 'n2'");
@@ -150,6 +152,7 @@ fn a_drain_and_a_clean_shutdown_leave_no_taint() {
 }
 
 #[test]
+#[ignore = "slow: run by make test-long"]
 fn annotations_and_roles_decide_which_nodes_arm() {
     let rig = rig();
     let role = |value: Value| {
@@ -200,6 +203,7 @@ fn the_key_rotates_with_no_fence_while_a_node_cannot_read_it() {
 }
 
 #[test]
+#[ignore = "slow: run by make test-long"]
 fn a_bad_config_is_refused_and_leaves_the_node_unarmed() {
     let rig = rig();
     let broken = json!({"data": {"config.yaml": "fencing:\n  mode: taint\n  profil: fast\n"}});
@@ -227,6 +231,7 @@ fn a_bad_config_is_refused_and_leaves_the_node_unarmed() {
 }
 
 #[test]
+#[ignore = "slow: run by make test-long"]
 fn a_changed_port_profile_or_mode_applies_to_armed_nodes_without_a_restart_or_a_reset() {
     let rig = armed("reload");
     let processes = || ["n1", "n2", "n3"].map(|name| (rig.agent(name), rig.keeper(name)));

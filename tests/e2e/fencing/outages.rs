@@ -26,6 +26,7 @@ fn a_node_that_is_cut_off_with_enough_guardians_runs_on_untainted() {
 }
 
 #[test]
+#[ignore = "slow: run by make test-long"]
 fn traffic_that_passes_only_one_way_fences_nobody() {
     let rig = rig();
     rig.block("n1", "*", Traffic::Udp);
@@ -36,6 +37,7 @@ fn traffic_that_passes_only_one_way_fences_nobody() {
 }
 
 #[test]
+#[ignore = "slow: run by make test-long"]
 fn with_peer_traffic_blocked_nobody_fences_and_all_disarm_after_a_minute() {
     let rig = rig();
     rig.block_udp();
@@ -62,6 +64,7 @@ fn with_every_network_down_every_armed_node_resets_once() {
 }
 
 #[test]
+#[ignore = "slow: run by make test-long"]
 fn an_api_that_commits_nothing_or_hangs_is_no_contact() {
     let rig = rig();
     for (name, frozen, reset) in [("n2", rig.etcd(), &["n2"][..]), ("n3", rig.api_server(), &["n2", "n3"])] {
@@ -91,12 +94,13 @@ fn an_api_that_answers_reads_and_takes_no_write_is_no_contact() {
 }
 
 #[test]
+#[ignore = "slow: run by make test-long"]
 fn a_flood_costs_no_permit() {
     let rig = rig();
     let flooder = rig.add_host("flooder");
-    let scares =
+    let permit_warnings =
         || rig.nodes().iter().map(|node| node.belay_logs("keeper").matches("running out").count()).sum::<usize>();
-    let scares_before = scares();
+    let permit_warnings_before = permit_warnings();
     // Genuine, but for a session that is over.
     let secret = rig.get(Kind::SECRET, &format!("{NAMESPACE}/belay-key")).unwrap();
     let key: k8s_openapi::ByteString = serde_json::from_value(secret["data"]["key"].clone()).unwrap();
@@ -127,5 +131,5 @@ fn a_flood_costs_no_permit() {
     for reason in ["forged", "malformed", "oversized", "replayed"] {
         assert!(rig.metric("n1", &format!("belay_packets_refused_total{{reason=\"{reason}\"}}")) > 1000.0, "{reason}");
     }
-    assert_eq!(scares(), scares_before);
+    assert_eq!(permit_warnings(), permit_warnings_before);
 }

@@ -1,11 +1,11 @@
-//! Fences that a node asks for (rule 9), and faults that look like grounds for one but are not.
+//! Fences that a node asks for (rule 9), and faults that look like a reason for one but are not.
 
 use serde_json::Value;
 
 use super::rig::{Rig, assert_says, start_witnesses};
 use lab::{BUSYBOX, Kind, NAMESPACE, Spec, eventually, holds_for, items, secs, static_binary};
 
-/// Longer than a guardian takes to grant a plea.
+/// Longer than a guardian takes to grant a fence request.
 const PAST_A_GRANT: std::time::Duration = secs(95);
 
 fn rig(name: &str) -> Rig {
@@ -23,6 +23,7 @@ fn slots(rig: &Rig) -> Vec<Value> {
 }
 
 #[test]
+#[ignore = "slow: run by make test-long"]
 fn nodes_that_lose_only_the_api_ask_for_the_taint_within_the_budget() {
     let rig = rig("requests");
     rig.fails_over("n2", || {
@@ -42,6 +43,7 @@ fn nodes_that_lose_only_the_api_ask_for_the_taint_within_the_budget() {
 }
 
 #[test]
+#[ignore = "slow: run by make test-long"]
 fn a_dead_kubelet_is_fenced_on_request() {
     let rig = rig("requests");
     rig.fails_over("n1", || rig.node("n1").kubelet().freeze());
@@ -49,6 +51,7 @@ fn a_dead_kubelet_is_fenced_on_request() {
 }
 
 #[test]
+#[ignore = "slow: run by make test-long"]
 fn a_dead_runtime_is_fenced_on_request() {
     let rig = rig("requests");
     rig.fails_over("n3", || rig.node("n3").containerd().stop());
@@ -115,18 +118,22 @@ fn no_pod_can_fence_its_node() {
 }
 
 #[test]
+#[ignore = "slow: run by make test-long"]
 fn an_agent_whose_credential_breaks_is_not_fenced_while_its_kubelet_is_fine() {
-    let rig = rig("no-grounds");
+    let rig = rig("no-fence-reason");
     let _refusal = rig.refuse("leases", "object.metadata.name == 'n2'");
-    eventually("n2 pleads", secs(60), || rig.belay("n2", &["status", "-o", "json"]).stdout.contains("LostApi"));
+    eventually("n2 asks to be fenced", secs(60), || {
+        rig.belay("n2", &["status", "-o", "json"]).stdout.contains("LostApi")
+    });
     assert_says(&rig.http("n2", "/readyz"), "refused by the test");
     rig.nothing_happens_for(PAST_A_GRANT);
     assert!(slots(&rig).is_empty());
 }
 
 #[test]
+#[ignore = "slow: run by make test-long"]
 fn an_api_that_returns_to_some_nodes_45_seconds_late_fences_nobody() {
-    let rig = rig("no-grounds");
+    let rig = rig("no-fence-reason");
     rig.api_server().stop();
     rig.none_resets_for(secs(65));
     rig.block_api("n3");

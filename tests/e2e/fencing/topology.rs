@@ -40,6 +40,7 @@ fn fails_over(lab: &Lab, node: &BareNode) {
 }
 
 #[test]
+#[ignore = "slow: run by make test-long"]
 fn heartbeats_on_a_second_network_and_another_port_outlast_the_loss_of_the_first() {
     let config = "fencing: {mode: taint, profile: fast, networks: [10.78.0.0/24], port: 4567}";
     let (lab, nodes) = boot("two-networks", config, &[""; 3]);
@@ -55,6 +56,7 @@ fn heartbeats_on_a_second_network_and_another_port_outlast_the_loss_of_the_first
 }
 
 #[test]
+#[ignore = "slow: run by make test-long"]
 fn a_guardian_is_followed_to_its_new_address() {
     let (lab, nodes) = boot("new-address", CONFIG, &[""; 3]);
     nodes.iter().for_each(|node| await_guardians(&lab, node, |names, _| names.len() == 2));

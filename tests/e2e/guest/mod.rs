@@ -45,6 +45,7 @@ fn i6300esb_arms_disarms_and_resets_a_guest_that_is_cut_off() {
 }
 
 #[test]
+#[ignore = "slow: run by make test-long"]
 fn the_ipmi_watchdog_is_refused_and_left_stopped() {
     let bmc = GuestSpec::default().qemu_args(&["-device", "ipmi-bmc-sim,id=bmc", "-device", "isa-ipmi-kcs,bmc=bmc"]);
     let ward = Ward::boot(&bmc.load("ipmi_si").load("ipmi_watchdog timeout=1 nowayout=1"));
@@ -55,6 +56,7 @@ fn the_ipmi_watchdog_is_refused_and_left_stopped() {
 }
 
 #[test]
+#[ignore = "slow: run by make test-long"]
 fn i6300esb_resets_a_guest_whose_keeper_is_killed() {
     let ward = Ward::boot(&i6300esb());
     ward.arm();
@@ -62,6 +64,7 @@ fn i6300esb_resets_a_guest_whose_keeper_is_killed() {
 }
 
 #[test]
+#[ignore = "slow: run by make test-long"]
 fn i6300esb_resets_a_guest_whose_kernel_panics() {
     let ward = Ward::boot(&i6300esb());
     ward.arm();
@@ -70,6 +73,7 @@ fn i6300esb_resets_a_guest_whose_kernel_panics() {
 }
 
 #[test]
+#[ignore = "slow: run by make test-long"]
 fn softdog_is_loaded_on_request_arms_disarms_and_resets_a_guest_that_is_cut_off() {
     let mut ward = Ward::boot(&GuestSpec::default().module("softdog"));
     ward.annotate("fencing/mode", Some("taint"));
@@ -91,6 +95,7 @@ fn softdog_is_loaded_on_request_arms_disarms_and_resets_a_guest_that_is_cut_off(
 }
 
 #[test]
+#[ignore = "slow: run by make test-long"]
 fn softdog_resets_a_guest_whose_keeper_is_killed() {
     let ward = Ward::boot(&GuestSpec::default().load("softdog"));
     ward.arm();
@@ -99,6 +104,7 @@ fn softdog_resets_a_guest_whose_keeper_is_killed() {
 }
 
 #[test]
+#[ignore = "slow: run by make test-long"]
 fn a_disarmed_guest_with_nowayout_outlives_a_cut_and_a_restart_and_can_arm_again() {
     let mut ward = Ward::boot(&GuestSpec::default().load("softdog nowayout=1"));
     let name = ward.guest.name().to_owned();
@@ -124,6 +130,7 @@ fn a_disarmed_guest_with_nowayout_outlives_a_cut_and_a_restart_and_can_arm_again
 }
 
 #[test]
+#[ignore = "slow: run by make test-long"]
 fn the_keeper_resets_by_sysrq_when_the_watchdog_does_not() {
     let ward = Ward::boot(&GuestSpec::default().load("softdog soft_noboot=1"));
     ward.arm();

@@ -21,7 +21,7 @@ impl Ward {
     pub fn boot(spec: &GuestSpec) -> Self {
         let lab = Lab::take(Spec::new("guardians").nodes(2).install(CONFIG));
         let guest = lab.boot_guest(spec);
-        lab.enrol(&guest, CONFIG);
+        lab.register_guest(&guest, CONFIG);
         let mut ward = Self { guest, lab, keeper: 0, agent: 0 };
         ward.start_belay();
         ward.await_reason("NotAnnotated");

@@ -108,7 +108,7 @@ fn is_tainted(node: &Value) -> bool {
 }
 
 /// The nodes that were reset or tainted.
-fn harmed(lab: &Lab, nodes: &[BareNode]) -> usize {
+fn reset_or_tainted(lab: &Lab, nodes: &[BareNode]) -> usize {
     let is_harmed =
         |node: &&BareNode| !node.watchdog().resets.is_empty() || lab.taint(node.name(), OUT_OF_SERVICE).is_some();
     nodes.iter().filter(is_harmed).count()
@@ -144,7 +144,7 @@ fn cut_some(lab: &Lab, nodes: &mut Vec<BareNode>) -> String {
     await_guarded(lab, nodes);
     let guarded = seconds(cut, SystemTime::now());
     assert_eq!(victims.iter().filter_map(tainted).count(), taints.len(), "a node was tainted without a proof");
-    assert_eq!(harmed(lab, nodes), 0, "nodes that were not cut off were reset or tainted");
+    assert_eq!(reset_or_tainted(lab, nodes), 0, "nodes that were not cut off were reset or tainted");
     let resets = Sample::of(&victims, |node| seconds(cut, node.watchdog().resets[0])).show(1, "s");
     format!(
         "{CUT} cut off at once: all reset, after {resets}. {} had three guardians left, were proven down after {proofs}, and tainted after {}. \
@@ -172,7 +172,7 @@ fn lose_the_api(lab: &Lab, nodes: &[BareNode], outage: Duration) -> String {
     let renewed = seconds(start, SystemTime::now());
     // Longer than any proof takes.
     std::thread::sleep(secs(45));
-    assert_eq!(harmed(lab, nodes), 0, "nodes were reset or tainted");
+    assert_eq!(reset_or_tainted(lab, nodes), 0, "nodes were reset or tainted");
     format!(
         "No API server for {}: none of the {} nodes was reset or tainted. Once started, the server was ready after \
          {ready:.0} s, and all had renewed their Leases after {renewed:.0} s.\n",

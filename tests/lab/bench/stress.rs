@@ -17,7 +17,8 @@ const EAT_MEMORY: &str = "echo 1000 >/proc/self/oom_score_adj; while :; do busyb
 pub fn run(span: Duration) -> String {
     let labs = [("default", "default"), ("fast", "fast"), ("real-time", "fast")];
     let labs = labs.map(|(name, profile)| (name, boot(name, profile)));
-    let mut hurried: Vec<_> = labs[2].1.nodes().into_iter().map(|node| (node.hurry_keeper(), node)).collect();
+    let mut real_time: Vec<_> =
+        labs[2].1.nodes().into_iter().map(|node| (node.make_keeper_real_time(), node)).collect();
     let nodes = || labs.iter().flat_map(|(_, lab)| lab.nodes());
     let agents: Vec<_> = nodes().map(|node| node.agent().unwrap()).collect();
     labs.iter().for_each(|(_, lab)| lab.nodes().iter().for_each(|node| burn_cpu(lab, node)));
@@ -33,8 +34,8 @@ pub fn run(span: Duration) -> String {
                 eat_memory(node);
             }
         }
-        for (keeper, node) in hurried.iter_mut().filter(|(keeper, _)| !keeper.is_some_and(|it| it.is_alive())) {
-            *keeper = node.hurry_keeper();
+        for (keeper, node) in real_time.iter_mut().filter(|(keeper, _)| !keeper.is_some_and(|it| it.is_alive())) {
+            *keeper = node.make_keeper_real_time();
         }
     }
     let (idle, all) = cpu_ticks();

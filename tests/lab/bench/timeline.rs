@@ -45,9 +45,9 @@ pub fn draw(lanes: &[(&str, Vec<Failover>)]) -> String {
     for (lane, (name, runs)) in lanes.iter().enumerate() {
         let (top, ends) = (TOP + LANE * lane as f64, ends(runs));
         let [reset, taint, _, running] = ends;
-        let story =
+        let times =
             if reset > 0.0 { format!(": reset at {reset:.1} s, tainted at {taint:.1} s") } else { String::new() };
-        svg.text(MARGIN, top + 14.0, "", &format!("{name}{story}"));
+        svg.text(MARGIN, top + 14.0, "", &format!("{name}{times}"));
         let mut start = 0.0;
         for (end, (_, colour)) in ends.into_iter().zip(PHASES) {
             svg.rect(x(start), top + 22.0, (x(end) - x(start)).max(0.0), 22.0, colour);

@@ -76,8 +76,9 @@ impl Lab {
 
     /// Makes a guest a Node with no kubelet, and gives it what the agent needs: `/etc/belay/config.yaml`, and
     /// `/etc/belay/kubeconfig` with a token of Belay's ServiceAccount. Belay must be installed.
-    pub fn enrol(&self, guest: &Guest, config: &str) {
-        let token = self.enter_node(&guest.emulator, &guest.sh("cat /proc/sys/kernel/random/boot_id").ok());
+    pub fn register_guest(&self, guest: &Guest, config: &str) {
+        let token =
+            self.register_without_kubelet(&guest.emulator, &guest.sh("cat /proc/sys/kernel/random/boot_id").ok());
         guest.write("/etc/belay/ca.crt", &fs::read_to_string(self.site.dir.join("pki/ca.crt")).unwrap());
         guest.write("/etc/belay/kubeconfig", &pki::kubeconfig(Path::new("/etc/belay/ca.crt"), &token));
         guest.write("/etc/belay/config.yaml", config);

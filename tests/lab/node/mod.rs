@@ -25,7 +25,7 @@ pub struct Node {
     name: String,
     index: u8,
     spec: Mutex<NodeSpec>,
-    dog: Arc<WatchdogDevice>,
+    watchdog: Arc<WatchdogDevice>,
     /// The running host. Locked for the whole of a power-off, so that a boot cannot overtake one.
     power: Mutex<Option<Arc<Host>>>,
     boot_id: Mutex<String>,
@@ -35,8 +35,9 @@ impl Node {
     pub(super) fn new(site: Arc<Site>, spec: NodeSpec) -> Arc<Self> {
         let index = site.next_index();
         assert!(index <= MAX_NODES, "only the first {MAX_NODES} hosts of a lab can have a kubelet");
-        let (name, dog) = (format!("n{index}"), WatchdogDevice::new(spec.watchdog));
-        let node = Self { site, name, index, spec: spec.into(), dog, power: None.into(), boot_id: Mutex::default() };
+        let (name, watchdog) = (format!("n{index}"), WatchdogDevice::new(spec.watchdog));
+        let node =
+            Self { site, name, index, spec: spec.into(), watchdog, power: None.into(), boot_id: Mutex::default() };
         node.create_disk();
         node.write_config();
         Arc::new(node)
@@ -85,7 +86,7 @@ impl Node {
 
     /// The state of its watchdog.
     pub fn watchdog(&self) -> WatchdogState {
-        self.dog.state()
+        self.watchdog.state()
     }
 
     /// When its watchdog reset it, in every boot.
@@ -115,11 +116,11 @@ impl Node {
     }
 
     /// Gives the keeper the real-time priority that it takes by itself where the kernel lets a container have that.
-    pub fn hurry_keeper(&self) -> Option<Process> {
+    pub fn make_keeper_real_time(&self) -> Option<Process> {
         let keeper = self.keeper()?;
         cgroup::allow_real_time(&self.site.id, keeper.pid);
-        let hurried = tool("chrt").args(["--rr", "--reset-on-fork", "--pid", "20", &keeper.pid.to_string()]).run();
-        assert!(hurried.success() || !keeper.is_alive(), "this machine refuses real-time priority: {hurried:?}");
+        let chrt = tool("chrt").args(["--rr", "--reset-on-fork", "--pid", "20", &keeper.pid.to_string()]).run();
+        assert!(chrt.success() || !keeper.is_alive(), "this machine refuses real-time priority: {chrt:?}");
         Some(keeper)
     }
 
@@ -200,7 +201,7 @@ impl Node {
         if let Some(bytes) = self.spec.lock().unwrap().memory {
             cgroup::limit_memory(&groups, bytes, host.init());
         }
-        let boot_id = host.furnish(&self.disk(), &self.site.dir.join("witness"));
+        let boot_id = host.mount_filesystems(&self.disk(), &self.site.dir.join("witness"));
         self.attach_watchdog(&host);
         in_namespace(&host.namespace("mnt"), machine::share_mounts);
         *self.boot_id.lock().unwrap() = boot_id;
@@ -227,7 +228,7 @@ impl Node {
     fn attach_watchdog(self: &Arc<Self>, host: &Arc<Host>) {
         let kind = self.spec.lock().unwrap().watchdog;
         let (this_boot, node) = (host.clone(), self.clone());
-        self.dog.attach(host, kind, move || {
+        self.watchdog.attach(host, kind, move || {
             let mut power = node.power.lock().unwrap();
             if let Some(host) = power.take_if(|host| Arc::ptr_eq(host, &this_boot)) {
                 node.power_off(&host);
@@ -239,7 +240,7 @@ impl Node {
         // In this order, so that a keeper that finds its device gone cannot have the node disarmed.
         network::unplug(&self.site, &self.name);
         host.kill();
-        self.dog.power_off();
+        self.watchdog.power_off();
         // Only now, so that no process gets to use it. One that waits for the disk cannot die before.
         self.thaw_disk();
         let start = Instant::now();

@@ -19,7 +19,7 @@ const DEVICE: u64 = 3;
 const FIRST_ATTRIBUTE: u64 = 4;
 
 pub struct Files {
-    pub dog: Arc<WatchdogDevice>,
+    pub watchdog: Arc<WatchdogDevice>,
     pub boot: u64,
 }
 
@@ -68,7 +68,7 @@ impl Filesystem for Files {
     }
 
     fn open(&self, _: &Request, inode: INodeNo, _: OpenFlags, _: bool, reply: ReplyOpen) {
-        match self.dog.with(self.boot, |device| if inode.0 == DEVICE { device.open() } else { Ok(()) }) {
+        match self.watchdog.with(self.boot, |device| if inode.0 == DEVICE { device.open() } else { Ok(()) }) {
             Ok(()) => reply.opened(FileHandle(0), FopenFlags::FOPEN_DIRECT_IO),
             Err(error) => reply.error(error),
         }
@@ -86,7 +86,7 @@ impl Filesystem for Files {
         reply: ReplyData,
     ) {
         let name = inode.0.checked_sub(FIRST_ATTRIBUTE).map(|index| ATTRIBUTES[index as usize]).ok_or(Errno::EINVAL);
-        match self.dog.with(self.boot, |device| Ok(device.attribute(name?) + "\n")) {
+        match self.watchdog.with(self.boot, |device| Ok(device.attribute(name?) + "\n")) {
             Ok(text) => reply.data(&text.bytes().skip(offset as usize).take(size as usize).collect::<Vec<_>>()),
             Err(error) => reply.error(error),
         }
@@ -104,7 +104,10 @@ impl Filesystem for Files {
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
-        match self.dog.with(self.boot, |device| (inode.0 == DEVICE).then(|| device.write(data)).ok_or(Errno::EACCES)) {
+        match self
+            .watchdog
+            .with(self.boot, |device| (inode.0 == DEVICE).then(|| device.write(data)).ok_or(Errno::EACCES))
+        {
             Ok(()) => reply.written(data.len() as u32),
             Err(error) => reply.error(error),
         }
@@ -123,7 +126,7 @@ impl Filesystem for Files {
     ) {
         let is_device = inode.0 == DEVICE;
         match self
-            .dog
+            .watchdog
             .with(self.boot, |device| if is_device { device.ioctl(request, input) } else { Err(Errno::ENOTTY) })
         {
             Ok(output) => reply.ioctl(0, &output),
@@ -141,7 +144,7 @@ impl Filesystem for Files {
         _: bool,
         reply: ReplyEmpty,
     ) {
-        let _ = self.dog.with(self.boot, |device| Ok((inode.0 == DEVICE).then(|| device.close())));
+        let _ = self.watchdog.with(self.boot, |device| Ok((inode.0 == DEVICE).then(|| device.close())));
         reply.ok();
     }
 }

@@ -71,7 +71,7 @@ impl WatchdogDevice {
         Arc::new(Self { inner: inner.into(), changed: Condvar::new() })
     }
 
-    /// Becomes the `/dev/watchdog` of a host that has just been furnished. On expiry it kills that, then calls `after`.
+    /// Becomes the `/dev/watchdog` of a host that has just got its mounts. On expiry it kills that, then calls `after`.
     pub fn attach(self: &Arc<Self>, host: &Arc<Host>, kind: Watchdog, after: impl FnOnce() + Send + 'static) {
         let fuse = File::options().read(true).write(true).open("/dev/fuse").expect("the lab needs /dev/fuse");
         let (fuse, mounts, victim) = (OwnedFd::from(fuse), host.namespace("mnt"), host.clone());
@@ -95,17 +95,17 @@ impl WatchdogDevice {
             inner.device = Device::new(kind, std::mem::take(&mut inner.fired));
             inner.boot
         };
-        let files = fs::Files { dog: self.clone(), boot };
+        let files = fs::Files { watchdog: self.clone(), boot };
         std::thread::spawn(move || {
-            hurry();
+            raise_priority();
             // This ends when the node's mounts go.
             let session = fuser::Session::from_fd(files, fuse, fuser::SessionACL::All, fuser::Config::default());
             let _ = session.and_then(fuser::Session::run);
         });
-        let dog = self.clone();
+        let watchdog = self.clone();
         std::thread::spawn(move || {
-            hurry();
-            if dog.count_down(boot, kill) {
+            raise_priority();
+            if watchdog.count_down(boot, kill) {
                 after();
             }
         });
@@ -157,7 +157,7 @@ impl Inner {
 }
 
 /// Hardware does not wait for a CPU, so this thread gets the best priority that the machine allows.
-fn hurry() {
+fn raise_priority() {
     let thread = nix::unistd::gettid().to_string();
     if !tool("chrt").args(["--fifo", "--pid", "90", &thread]).run().success() {
         tool("renice").args(["-n", "-20", "-p", &thread]).run();

@@ -19,8 +19,8 @@ fn config(mode: &str) -> String {
 }
 
 #[test]
-fn the_story_from_install_to_rejoin() {
-    let rig = Rig::new(Spec::new("story").setup(start_witnesses));
+fn a_cluster_is_installed_observed_and_armed_and_a_node_fails_over_and_rejoins() {
+    let rig = Rig::new(Spec::new("lifecycle").setup(start_witnesses));
     installs_safely(&rig);
     heartbeats(&rig);
     rig.configure(&config("observe"));
@@ -75,7 +75,7 @@ fn heartbeats(rig: &Rig) {
 }
 
 fn observe_mode_only_reports(rig: &Rig) {
-    eventually("n2 rehearses", secs(60), || rig.record("n2")["rehearsing"] == true);
+    eventually("n2 observes", secs(60), || rig.record("n2")["rehearsing"] == true);
     rig.await_guardians("n2", &["n1", "n3"]);
     rig.cut("n2");
     rig.await_event_saying("n2", "WouldFence", "attested by n1, n3");

@@ -5,7 +5,8 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::{repo, succeed, text, tool};
+use lab::tools::fetch;
+use lab::{Run, repo, static_binary};
 
 /// Objects by kind, namespace and name.
 type Objects = BTreeMap<String, Value>;
@@ -19,18 +20,18 @@ fn objects(yaml: &str) -> Objects {
 }
 
 fn helm(words: &str) -> Command {
-    let mut command = Command::new(tool("helm"));
+    let mut command = Command::new(fetch("helm"));
     command.args(words.split_whitespace()).arg(repo("daemonset/chart"));
     command.env("KUBECONFIG", "/dev/null").env_remove("HELM_NAMESPACE");
     command
 }
 
 fn render(flags: &str) -> Objects {
-    objects(&succeed(&mut helm(&format!("template belay --kube-version 1.30.0 {flags}"))))
+    objects(&helm(&format!("template belay --kube-version 1.30.0 {flags}")).run().ok())
 }
 
 fn kustomize(folder: &str) -> Objects {
-    objects(&succeed(Command::new(tool("kubernetes").join("kubectl")).arg("kustomize").arg(repo(folder))))
+    objects(&Command::new(fetch("kubernetes").join("kubectl")).arg("kustomize").arg(repo(folder)).run().ok())
 }
 
 #[test]
@@ -50,7 +51,9 @@ fn the_default_render_is_the_plain_manifests_and_an_uninstall_keeps_what_disarmi
         removed,
         ["CSIDriver/csi.belay.dev", "ConfigMap/belay-system/belay-config", "DaemonSet/belay-system/belay"]
     );
-    assert!(succeed(&mut helm("show chart")).contains(&format!("appVersion: {}\n", env!("CARGO_PKG_VERSION"))));
+    let version = Command::new(static_binary("belay")).arg("--version").run().ok();
+    let about: Value = serde_saphyr::from_str(&helm("show chart").run().ok()).unwrap();
+    assert_eq!(about["appVersion"], version.rsplit(' ').next().unwrap());
 }
 
 #[test]
@@ -83,7 +86,7 @@ fn values_reach_the_manifests() {
 #[test]
 fn a_mistyped_value_is_refused() {
     for (value, named) in [("imag.tag=1", "imag"), ("log.format=xml", "format")] {
-        let output = helm(&format!("template belay --kube-version 1.30.0 --set {value}")).output().unwrap();
-        assert!(!output.status.success() && text(&output.stderr).contains(named), "{output:?}");
+        let output = helm(&format!("template belay --kube-version 1.30.0 --set {value}")).run();
+        assert!(!output.success() && output.stderr.contains(named), "{output:?}");
     }
 }

@@ -100,7 +100,7 @@ async fn serve(
     let listener = status::http::bind(options.listen).await;
     let listener = listener.with_context(|| format!("cannot listen on {} (--listen)", options.listen))?;
 
-    let pods = LocalPods::watch(&cluster, name.clone(), workloads::ANNOTATIONS.into());
+    let pods = LocalPods::watch(&cluster, name.clone(), workloads::annotations());
     let peers = Peers::start(cluster.clone(), config.clone(), pods.clone());
     let status = StatusSource { fencing: fencing_status.clone(), groups: peers.groups() };
     tokio::spawn(status::http::serve(listener, status.clone()));
@@ -118,7 +118,8 @@ async fn serve(
         links.clone(),
         config_error,
     ));
-    tokio::spawn(readiness::pods::tend(events.clone(), config.clone(), pods.clone(), links));
+    let gates = readiness::gate::GateWriter::new(events.cluster.clone());
+    tokio::spawn(node::nic_reconciler::run(events.clone(), config.clone(), pods.clone(), links, gates));
     tokio::spawn(readiness::ready_repair::repair(events, config, own_node.subscribe(), kubelet, pods.subscribe()));
 
     tracing::info!("belay {} runs on node {name}", env!("CARGO_PKG_VERSION"));

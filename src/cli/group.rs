@@ -1,19 +1,13 @@
-//! What `belay wait` and `belay peers` share: the flags that name a group, and a call that outlasts the agent.
+//! What `belay wait` and `belay peers` share: the flags that name a group, and their output.
 
 use std::io::Write;
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::peers::{Code, Event, Request, Table, files};
-use crate::socket::{CallError, Client, DEFAULT_SOCKET, Events};
-
-/// The pause between tries while the agent is away.
-const RETRY: Duration = Duration::from_millis(200);
-/// The least time between two lines of progress. A large group changes faster than anyone can read.
-const PACE: Duration = Duration::from_millis(500);
+use crate::peers::{GroupRequest, Table, files};
+use crate::socket::{Client, DEFAULT_SOCKET, Route, TableStream};
 
 /// Which group, and what of it.
 #[derive(clap::Args)]
@@ -56,146 +50,45 @@ pub struct GroupArgs {
     pub which: Which,
     /// Write peers.json, the hostfiles and env to this folder [default: print peers.json]
     #[arg(long, value_name = "DIR")]
-    out: Option<PathBuf>,
+    pub out: Option<PathBuf>,
     /// The agent's socket
     #[arg(long, value_name = "PATH", env = "BELAY_SOCKET", default_value = DEFAULT_SOCKET)]
     socket: PathBuf,
 }
 
 impl Which {
-    pub fn request(&self) -> Request {
-        Request {
+    pub fn request(&self) -> GroupRequest {
+        GroupRequest {
             service: self.service.clone(),
             size: self.size,
             rank_label: self.rank_label.clone(),
             selector: self.selector.clone(),
             planes: self.planes.clone(),
-            ..Request::default()
+            ..GroupRequest::default()
         }
     }
 }
 
 impl Barrier {
-    pub fn request(&self, which: &Which) -> Request {
-        Request { min: self.min, no_barrier: self.no_barrier, ..which.request() }
+    pub fn request(&self, which: &Which) -> GroupRequest {
+        GroupRequest { min: self.min, no_barrier: self.no_barrier, ..which.request() }
     }
 }
 
 impl GroupArgs {
     /// Checks what can be checked without the agent, and gives a call that has not connected yet.
-    pub fn open(&self, request: Request, route: Route) -> anyhow::Result<Tables> {
-        request.validate()?;
+    pub fn open(&self, request: GroupRequest, route: Route) -> anyhow::Result<TableStream> {
+        let tables = TableStream::new(Client::new(&self.socket), request, route, log)?;
         self.out.as_deref().map(files::check_writable).transpose()?;
-        let progress = Progress { latest: "the agent has not answered".into(), unsaid: false, next: Instant::now() };
-        Ok(Tables { client: Client::new(&self.socket), request, route, events: None, progress })
+        Ok(tables)
     }
 
-    /// The table that an earlier command left in `--out`.
-    pub fn saved(&self) -> Option<Table> {
-        serde_json::from_slice(&std::fs::read(self.out.as_ref()?.join("peers.json")).ok()?).ok()
-    }
-
-    /// Writes the files, if `--out` asks for them, and says whether it did.
-    pub fn save(&self, table: &Table) -> anyhow::Result<bool> {
-        let Some(folder) = &self.out else { return Ok(false) };
-        files::write(folder, &files::render(table, self.which.slots)?)?;
-        Ok(true)
-    }
-}
-
-#[derive(Clone, Copy)]
-pub enum Route {
-    Wait,
-    Peers { watch: bool },
-}
-
-/// The tables that the agent sends for one request, across its restarts.
-pub struct Tables {
-    client: Client,
-    request: Request,
-    route: Route,
-    events: Option<Events>,
-    progress: Progress,
-}
-
-struct Progress {
-    latest: String,
-    unsaid: bool,
-    next: Instant,
-}
-
-impl Tables {
-    /// The next table. It logs progress meanwhile, and fails with the last of it after `timeout`, unless that is 0.
-    pub async fn next(&mut self, timeout: Duration) -> anyhow::Result<Table> {
-        let limit = if timeout.is_zero() { Duration::MAX } else { timeout };
-        let result = tokio::time::timeout(limit, self.follow()).await;
-        let late = |_| anyhow::anyhow!("timed out after {}: {}", humantime::format_duration(timeout), self.latest());
-        result.map_err(late)?
-    }
-
-    /// What the call waits for.
-    pub fn latest(&self) -> &str {
-        &self.progress.latest
-    }
-
-    async fn follow(&mut self) -> anyhow::Result<Table> {
-        loop {
-            let read = async {
-                let events = match (&mut self.events, self.route) {
-                    (Some(events), _) => events,
-                    (none, Route::Wait) => none.insert(self.client.wait(&self.request).await?),
-                    (none, Route::Peers { watch }) => none.insert(self.client.peers(&self.request, watch).await?),
-                };
-                events.next().await
-            };
-            let event = tokio::select! {
-                biased;
-                never = self.progress.log() => never,
-                event = read => event,
-            };
-            let setback = match event {
-                Ok(Event::Peers { table }) => {
-                    self.progress.unsaid = false;
-                    return Ok(*table);
-                }
-                Ok(Event::Waiting { message }) => {
-                    self.progress.note(message);
-                    continue;
-                }
-                Ok(Event::Unknown) => continue,
-                Ok(Event::Refused(refusal)) | Err(CallError::Refused(refusal)) if refusal.code != Code::Busy => {
-                    return Err(refusal.into());
-                }
-                Ok(Event::Refused(refusal)) => refusal.message,
-                Err(error) => error.to_string(),
-            };
-            self.events = None;
-            self.progress.note(setback);
-            self.progress.flush();
-            tokio::time::sleep(RETRY).await;
+    /// Writes the files to `--out`, or prints `peers.json` if there is no `--out`.
+    pub fn output(&self, table: &Table) -> anyhow::Result<()> {
+        match &self.out {
+            Some(folder) => files::save(folder, table, self.which.slots),
+            None => emit(&serde_json::to_string_pretty(table)?),
         }
-    }
-}
-
-impl Progress {
-    fn note(&mut self, message: String) {
-        self.unsaid |= message != self.latest;
-        self.latest = message;
-    }
-
-    fn flush(&mut self) {
-        if self.unsaid && Instant::now() >= self.next {
-            log(&format!("waiting: {}", self.latest));
-            (self.unsaid, self.next) = (false, Instant::now() + PACE);
-        }
-    }
-
-    /// Logs the newest message when its time comes, and never returns.
-    async fn log<T>(&mut self) -> T {
-        self.flush();
-        tokio::time::sleep_until(self.next.into()).await;
-        self.flush();
-        std::future::pending().await
     }
 }
 

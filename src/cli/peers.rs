@@ -3,7 +3,9 @@
 use std::process::ExitCode;
 use std::time::Duration;
 
-use super::group::{GroupArgs, Route, emit, stopped};
+use super::group::{GroupArgs, emit, stopped};
+use crate::peers::files;
+use crate::socket::Route;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -29,20 +31,18 @@ async fn show(args: &Args) -> anyhow::Result<()> {
     let mut request = args.group.which.request();
     if request.planes.is_empty() {
         // The files have the first plane's addresses, and must not move to another's.
-        request.planes = args.group.saved().map(|table| table.planes).unwrap_or_default();
+        request.planes = args.group.out.as_deref().map(files::saved_planes).unwrap_or_default();
     }
     let mut tables = args.group.open(request, Route::Peers { watch: args.watch })?;
     let mut table = tables.next(args.timeout).await?;
+    if !args.watch {
+        return args.group.output(&table);
+    }
     loop {
-        let saved = args.group.save(&table)?;
-        if !args.watch {
-            return if saved { Ok(()) } else { emit(&serde_json::to_string_pretty(&table)?) };
+        if args.group.out.is_some() {
+            args.group.output(&table)?;
         }
         emit(&serde_json::to_string(&table)?)?;
-        // A restarted agent begins with the table that we have.
-        let last = table.clone();
-        while table == last {
-            table = tables.next(Duration::ZERO).await?;
-        }
+        table = tables.next_change(&table).await?;
     }
 }

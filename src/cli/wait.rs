@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use super::group::{Barrier, GroupArgs, Route, emit, log, stopped};
+use super::group::{Barrier, GroupArgs, log, stopped};
+use crate::socket::Route;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -37,9 +38,7 @@ async fn wait(args: &Args) -> anyhow::Result<()> {
         signal = stopped() => return signal.and(Err(anyhow::anyhow!("stopped while waiting: {}", tables.latest()))),
         table = tables.next(args.timeout) => table?,
     };
-    if !args.group.save(&table)? {
-        emit(&serde_json::to_string_pretty(&table)?)?;
-    }
+    args.group.output(&table)?;
     let rank = table.rank.map_or("no rank".into(), |rank| format!("rank {rank}"));
     log(&format!("released: {} of {} in {}; this pod has {rank}", table.peers.len(), table.size, table.group));
     Ok(())

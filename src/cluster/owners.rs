@@ -20,10 +20,10 @@ pub struct Controller {
     pub uid: String,
 }
 
-/// A kind of workload object.
+/// Where the API serves one kind of workload object.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct OwnerKind {
-    /// Its API group.
+pub struct ResourceType {
+    /// Its API group, which is empty for the core group.
     pub group: &'static str,
     /// The version that Belay reads.
     pub version: &'static str,
@@ -49,10 +49,12 @@ impl Controller {
         let owner = meta.owner_references.iter().flatten().find(|owner| owner.controller == Some(true))?.clone();
         Some(Self { api_version: owner.api_version, kind: owner.kind, name: owner.name, uid: owner.uid })
     }
+}
 
-    /// Whether this is an object of `kind`, in any version.
-    pub fn is(&self, kind: OwnerKind) -> bool {
-        self.kind == kind.kind && self.api_version.split_once('/').is_some_and(|(group, _)| group == kind.group)
+impl ResourceType {
+    /// Whether an object with this `apiVersion` and `kind` is of this type, in any version.
+    pub fn matches(self, api_version: &str, kind: &str) -> bool {
+        kind == self.kind && api_version.split_once('/').map_or("", |(group, _)| group) == self.group
     }
 }
 
@@ -60,7 +62,7 @@ impl Cluster {
     /// Watches one object, and keeps what `from_k8s` makes of it.
     pub fn watch_owner<T: PartialEq + Send + Sync + 'static>(
         &self,
-        kind: OwnerKind,
+        kind: ResourceType,
         namespace: &str,
         name: &str,
         from_k8s: impl Fn(Owner) -> T + Send + Sync + 'static,

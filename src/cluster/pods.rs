@@ -1,4 +1,4 @@
-//! Pods, as the search for peers sees them.
+//! Pods, with only the fields that Belay reads.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -15,7 +15,7 @@ use super::{ApiError, Cluster, Watched};
 /// Pods in one page of a list. A page is parsed without a pause, on the thread that also renews the Lease.
 const PAGE: u32 = 100;
 
-/// What the search for peers needs of a pod.
+/// What Belay keeps of a pod.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Pod {
     /// Its UID.
@@ -41,9 +41,9 @@ pub struct Pod {
     /// Its primary addresses, one for each family.
     pub ips: Vec<IpAddr>,
     /// Whether it runs in a user namespace of its own.
-    pub own_users: bool,
+    pub user_namespace: bool,
     /// Whether it runs until it is deleted, because its containers are always restarted.
-    pub endless: bool,
+    pub restarts_always: bool,
     /// Whether it is being deleted.
     pub terminating: bool,
     /// How far it has come.
@@ -131,10 +131,6 @@ impl Pod {
 impl From<core::Pod> for Pod {
     fn from(pod: core::Pod) -> Self {
         let (meta, spec, status) = (pod.metadata, pod.spec.unwrap_or_default(), pod.status.unwrap_or_default());
-        let mut ips: Vec<IpAddr> = status.pod_ips.iter().flatten().filter_map(|ip| ip.ip.parse().ok()).collect();
-        if ips.is_empty() {
-            ips.extend(status.pod_ip.as_ref().and_then(|ip| ip.parse::<IpAddr>().ok()));
-        }
         Self {
             stage: stage(&spec, &status),
             readiness: Readiness::of(&spec, &status),
@@ -148,9 +144,9 @@ impl From<core::Pod> for Pod {
             hostname: spec.hostname.filter(|name| !name.is_empty()),
             subdomain: spec.subdomain.filter(|name| !name.is_empty()),
             node: spec.node_name.filter(|name| !name.is_empty()),
-            ips,
-            own_users: spec.host_users == Some(false),
-            endless: spec.restart_policy.as_deref() == Some("Always") && spec.active_deadline_seconds.is_none(),
+            ips: status.pod_ips.iter().flatten().filter_map(|ip| ip.ip.parse().ok()).collect(),
+            user_namespace: spec.host_users == Some(false),
+            restarts_always: spec.restart_policy.as_deref() == Some("Always") && spec.active_deadline_seconds.is_none(),
             terminating: meta.deletion_timestamp.is_some(),
         }
     }

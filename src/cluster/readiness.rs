@@ -43,7 +43,7 @@ pub struct Gate {
 
 /// The version of a pod that a write depends on.
 #[derive(Debug)]
-pub struct Version(String);
+pub struct ResourceVersion(String);
 
 impl Cluster {
     /// Writes the condition [`GATE`] and nothing else. `flipped` says that its status changes.
@@ -57,15 +57,15 @@ impl Cluster {
     }
 
     /// Reads the pod that now has the name of `pod`, past any watch.
-    pub async fn reread_pod(&self, pod: &Pod) -> Result<(Pod, Version), ApiError> {
+    pub async fn reread_pod(&self, pod: &Pod) -> Result<(Pod, ResourceVersion), ApiError> {
         let pods = Api::<core::Pod>::namespaced(self.client(), &pod.namespace);
         let mut pod = self.call(format!("get pod {}/{}", pod.namespace, pod.name), pods.get(&pod.name)).await?;
-        let version = Version(pod.metadata.resource_version.take().unwrap_or_default());
+        let version = ResourceVersion(pod.metadata.resource_version.take().unwrap_or_default());
         Ok((pod.into(), version))
     }
 
     /// Sets `Ready` to `True`, unless anything in the pod has changed since `version`.
-    pub async fn mark_ready(&self, pod: &Pod, Version(version): Version) -> Result<(), ApiError> {
+    pub async fn mark_ready(&self, pod: &Pod, ResourceVersion(version): ResourceVersion) -> Result<(), ApiError> {
         let now = Time(Timestamp::now());
         let ready =
             json!({"type": "Ready", "status": "True", "reason": null, "message": null, "lastTransitionTime": now});

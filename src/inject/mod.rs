@@ -1,14 +1,16 @@
 //! Adds the `belay wait` init container and its volumes to the pod templates of a manifest. Pure.
 
-mod kinds;
-
 use anyhow::{Context, bail, ensure};
 
+use crate::workloads::{self, Kind, Warning};
 use crate::yaml::tree::{self as yaml, Node};
 
 const CONTAINER: &str = "belay-wait";
 const SOCKET_VOLUME: &str = "belay-socket";
 const PEERS_VOLUME: &str = "belay-peers";
+
+const NEEDS_SIZE: &str =
+    "left as it is, because it does not say how large its group is; pass --size, --min or --no-barrier";
 
 /// All that the `restricted` Pod Security level asks of a container.
 const SECURITY: &str = "{allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}, readOnlyRootFilesystem: true, \
@@ -44,17 +46,40 @@ impl Injection {
         for document in &mut documents {
             let is_list = document.text_at("kind") == Some("List");
             for object in if is_list { document.all_mut("items.*") } else { vec![document] } {
+                let Some(kind) = workloads::kind_of(object) else { continue };
                 let name = [object.text_at("kind"), object.text_at("metadata.name")].map(Option::unwrap_or_default);
                 let name = name.join(" ");
-                warnings.extend(kinds::warnings(object, &self.flags).iter().map(|it| format!("{name}: {it}")));
-                for spec in kinds::pod_specs(object, &self.flags) {
+                if kind.needs_size && !self.has_flag(&["--size", "--min", "--no-barrier"]) {
+                    warnings.push(format!("{name}: {NEEDS_SIZE}"));
+                    continue;
+                }
+                let texts = (kind.warnings)(object).into_iter().filter_map(|warning| self.warning_text(warning));
+                warnings.extend(texts.map(|text| format!("{name}: {text}")));
+                for spec in (kind.pod_specs)(object) {
                     self.add_to(spec).with_context(|| name.clone())?;
                     changed += 1;
                 }
             }
         }
-        ensure!(changed > 0, "it has no pod template to add to; {}", kinds::KNOWN);
+        ensure!(changed > 0, "it has no pod template to add to; {}", known_kinds());
         Ok((documents.iter().map(Node::print).collect::<Vec<_>>().join("---\n"), warnings))
+    }
+
+    /// What to tell the user, unless a flag of `belay wait` lifts the warning.
+    fn warning_text(&self, warning: Warning) -> Option<String> {
+        let (lifted_by, text): (&[&str], _) = match warning {
+            Warning::StartsInTurn(fix) => (
+                &["--min", "--selector"],
+                format!("its pods start in turn, so the first cannot wait for the rest; {fix}"),
+            ),
+            Warning::NoRanks(text) => (&["--size", "--min"], text.into()),
+            Warning::NoService(text) => (&["--service"], text.into()),
+        };
+        (!self.has_flag(lifted_by) && !self.has_flag(&["--no-barrier"])).then_some(text)
+    }
+
+    fn has_flag(&self, any_of: &[&str]) -> bool {
+        self.flags.iter().any(|flag| any_of.contains(&flag.as_str()))
     }
 
     fn add_to(&self, spec: &mut Node) -> anyhow::Result<()> {
@@ -80,6 +105,12 @@ impl Injection {
         named(spec.list("volumes")?, PEERS_VOLUME, snippet(&format!("{{name: {PEERS_VOLUME}, emptyDir: {{}}}}"))?);
         Ok(())
     }
+}
+
+fn known_kinds() -> String {
+    let (with_flags, always): (Vec<&Kind>, _) = workloads::KINDS.iter().partition(|kind| kind.needs_size);
+    let list = |kinds: Vec<&Kind>| kinds.iter().map(|kind| kind.title).collect::<Vec<_>>().join(", ");
+    format!("Belay knows {}, and with --size, --min or --no-barrier also {}", list(always), list(with_flags))
 }
 
 /// The container's CPU and memory. An init container with the same adds nothing to what the pod requests, passes the

@@ -5,8 +5,8 @@
 use ipnet::IpNet;
 use serde::Deserialize;
 
-use super::observe::{Link, State};
-use super::{ANNOTATIONS, Fault, NicError, Pod, list};
+use super::observe::{Link, NetnsState};
+use super::{ANNOTATIONS, Fault, NicError, PodInfo, list};
 use crate::config::Plane;
 
 /// One entry of Multus's `network-status`.
@@ -21,7 +21,11 @@ struct Attachment {
 }
 
 /// The pod's link on `plane`, and its addresses there.
-pub(super) fn find<'a>(state: &'a State, plane: &Plane, pod: &Pod) -> Result<(&'a Link, Vec<IpNet>), NicError> {
+pub(super) fn find<'a>(
+    state: &'a NetnsState,
+    plane: &Plane,
+    pod: &PodInfo,
+) -> Result<(&'a Link, Vec<IpNet>), NicError> {
     let refuse = |fault: Fault, detail: String| Err(fault.on(&plane.name, detail));
     let ranges: Vec<_> = plane.ranges().collect();
     let is_primary = |link: &Link| state.addresses_of(link).any(|address| pod.ips.contains(&address.net.addr()));
@@ -48,17 +52,20 @@ pub(super) fn find<'a>(state: &'a State, plane: &Plane, pod: &Pod) -> Result<(&'
         [] => {
             let has = if secondary.is_empty() { "none".into() } else { names(&secondary) };
             let fix = "attach it with Multus or a DRA claim";
-            return refuse(Fault::Unfit, format!("the pod has no secondary NIC {wanted} (it has {has}); {fix}"));
+            return refuse(Fault::Incompatible, format!("the pod has no secondary NIC {wanted} (it has {has}); {fix}"));
         }
         _ => {
             let fix = "tell them apart with `interface` or `range` in Belay's config";
-            return refuse(Fault::Unfit, format!("the pod has several NICs {wanted} ({}); {fix}", names(&found)));
+            return refuse(
+                Fault::Incompatible,
+                format!("the pod has several NICs {wanted} ({}); {fix}", names(&found)),
+            );
         }
     };
 
     let (name, addresses) = (&link.name, state.addresses_in(link, &ranges));
     if addresses.is_empty() {
-        refuse(Fault::Unfit, format!("{name} has no address; give its network an IPAM section"))
+        refuse(Fault::Incompatible, format!("{name} has no address; give its network an IPAM section"))
     } else if let Some(address) = addresses.iter().find(|address| address.duplicate) {
         refuse(Fault::DuplicateAddress, format!("another NIC holds {}, the address of {name}", address.net.addr()))
     } else if !link.up || !link.carrier {
@@ -71,25 +78,26 @@ pub(super) fn find<'a>(state: &'a State, plane: &Plane, pod: &Pod) -> Result<(&'
 }
 
 /// What Multus reports for `network`.
-fn attachments(plane: &Plane, network: &str, pod: &Pod) -> Result<Vec<Attachment>, NicError> {
+fn attachments(plane: &Plane, network: &str, pod: &PodInfo) -> Result<Vec<Attachment>, NicError> {
     let refuse = |fault: Fault, detail: String| fault.on(&plane.name, detail);
     let [status, older_status, request] = ANNOTATIONS;
     let ask = format!("add {network} to the pod's {request} annotation");
     let Some((key, json)) = [status, older_status].iter().find_map(|key| pod.annotations.get_key_value(*key)) else {
         return Err(match pod.annotations.contains_key(request) {
             true => refuse(Fault::NotYet, format!("the pod has no {status} annotation yet; is Multus running?")),
-            false => refuse(Fault::Unfit, format!("the pod asks Multus for no network; {ask}")),
+            false => refuse(Fault::Incompatible, format!("the pod asks Multus for no network; {ask}")),
         });
     };
-    let mut all: Vec<Attachment> = serde_json::from_str(json)
-        .map_err(|error| refuse(Fault::Unfit, format!("the pod's {key} annotation is not Multus's ({error})")))?;
+    let mut all: Vec<Attachment> = serde_json::from_str(json).map_err(|error| {
+        refuse(Fault::Incompatible, format!("the pod's {key} annotation is not Multus's ({error})"))
+    })?;
     // Older releases of Multus leave the namespace out, whichever it is.
     let (namespace, name) = network.split_once('/').unwrap_or((&pod.namespace, network));
     let has = list(all.iter().take(16).map(|attachment| attachment.name.escape_debug()));
     all.retain(|attachment| attachment.name == name || attachment.name.split_once('/') == Some((namespace, name)));
     if all.is_empty() {
         return Err(refuse(
-            Fault::Unfit,
+            Fault::Incompatible,
             format!("the pod is not on network {namespace}/{name}, only on {has}; {ask}"),
         ));
     }
@@ -98,7 +106,7 @@ fn attachments(plane: &Plane, network: &str, pod: &Pod) -> Result<Vec<Attachment
 
 impl Attachment {
     /// The interface is optional in the annotation. Without it, the addresses tell.
-    fn is(&self, state: &State, link: &Link) -> bool {
+    fn is(&self, state: &NetnsState, link: &Link) -> bool {
         if !self.interface.is_empty() {
             return link.name == self.interface;
         }

@@ -15,7 +15,7 @@ use nix::errno::Errno;
 use rtnetlink::packet_core::Parseable;
 use rtnetlink::{AddressMessageBuilder, LinkIpVlan, LinkMacVlan, LinkMessageBuilder, LinkUnspec};
 
-use super::netlink::{Netlink, Refusal};
+use super::netlink::{Netlink, NetlinkError};
 use super::observe::{Link, MARK, Route};
 use super::plan::Step;
 use super::{Fault, NicError, Sandbox};
@@ -40,7 +40,7 @@ impl<'a> Kernel<'a> {
     }
 
     /// Takes one step on `link`, and returns the step that takes it back. A new link gets its index.
-    pub fn apply(&mut self, link: &mut Link, step: &Step) -> Result<Option<Step>, Refusal> {
+    pub fn apply(&mut self, link: &mut Link, step: &Step) -> Result<Option<Step>, NetlinkError> {
         let (index, pod) = (link.index, &mut self.pod);
         let this_link = || LinkUnspec::new_with_index(index);
         let (result, back) = match *step {
@@ -76,11 +76,11 @@ impl<'a> Kernel<'a> {
     }
 
     /// Makes the link straight in the pod, because moving one there waits for every CPU.
-    fn create(&mut self, link: &mut Link) -> Result<(), Refusal> {
+    fn create(&mut self, link: &mut Link) -> Result<(), NetlinkError> {
         let mut made_as = link.name.as_str();
         match self.node.create(Request::NewLink(self.new_link(link, made_as))) {
             // Older kernels look for the name on the node, though the link will never be there.
-            Err(refusal) if refusal.errno() == Errno::EEXIST => {
+            Err(error) if error.errno() == Errno::EEXIST => {
                 made_as = INTERIM_NAME;
                 if let Some(leftover) = Link::named(&mut self.pod, made_as)?.filter(|leftover| leftover.ours) {
                     self.pod.change(Request::DelLink(LinkUnspec::new_with_index(leftover.index).build()))?;
@@ -137,7 +137,7 @@ impl<'a> Kernel<'a> {
 }
 
 /// Says which step failed, and what usually lies behind that refusal.
-pub(super) fn explain(plane: &str, link: &Link, step: &Step, refusal: &Refusal) -> NicError {
+pub(super) fn explain(plane: &str, link: &Link, step: &Step, error: &NetlinkError) -> NicError {
     let (name, kind) = (&link.name, &link.kind);
     let what = match step {
         Step::CreateLink => format!("create the {kind} {name}"),
@@ -153,7 +153,7 @@ pub(super) fn explain(plane: &str, link: &Link, step: &Step, refusal: &Refusal) 
         Step::AddRule { from, .. } => format!("add the rule for {from}"),
         Step::DeleteRule { from, .. } => format!("remove the rule for {from}"),
     };
-    let (fault, advice) = match (step, refusal.errno()) {
+    let (fault, advice) = match (step, error.errno()) {
         (Step::CreateLink | Step::SetUp(_) | Step::AddAddress(_), Errno::EADDRINUSE | Errno::EADDRNOTAVAIL) => {
             (Fault::NotYet, "; an earlier pod with this IP still holds its NIC".into())
         }
@@ -169,7 +169,7 @@ pub(super) fn explain(plane: &str, link: &Link, step: &Step, refusal: &Refusal) 
         (_, Errno::ENODEV | Errno::ENETDOWN | Errno::ENOMEM | Errno::ENOBUFS) => (Fault::NotYet, String::new()),
         _ => (Fault::Kernel, String::new()),
     };
-    fault.on(plane, format!("cannot {what}: {refusal}{advice}"))
+    fault.on(plane, format!("cannot {what}: {error}{advice}"))
 }
 
 /// Returns the earlier value, if it differed.

@@ -2,10 +2,10 @@
 
 use super::apply::{Kernel, explain};
 use super::netlink::Netlink;
-use super::observe::{Link, State};
-use super::plan::{self, Step, Wanted};
+use super::observe::{Link, NetnsState};
+use super::plan::{self, DesiredNic, Step};
 use super::sandbox::off_thread;
-use super::{Derived, Fault, Nic, NicError, Nics, Pod, Sandbox, adopt, derive, list, open_planes, parent};
+use super::{Derived, Fault, Nic, NicError, Nics, PodInfo, Sandbox, adopt, derive, list, open_planes, parent};
 use crate::config::{Config, Plane, PlaneMode};
 
 /// Gives the pod its NIC on each of `planes`, or changes nothing. It checks [`open_planes`] itself.
@@ -16,13 +16,13 @@ pub async fn configure(
     sandbox: &Sandbox,
     config: &Config,
     cluster: &str,
-    pod: &Pod,
+    pod: &PodInfo,
     planes: &[String],
 ) -> Result<Nics, NicError> {
     let mut requests = Vec::new();
     for plane in open_planes(config, &pod.namespace, planes)? {
         if (plane.mode == PlaneMode::Host) != sandbox.is_host() {
-            return Err(Fault::Unfit.on(
+            return Err(Fault::Incompatible.on(
                 &plane.name,
                 match sandbox.is_host() {
                     true => format!(
@@ -42,7 +42,7 @@ pub async fn configure(
         return Ok(Nics::new());
     }
     let pod = pod.clone();
-    sandbox.in_turn(move |sandbox| configure_now(sandbox, &pod, &requests)).await
+    sandbox.run_locked(move |sandbox| configure_now(sandbox, &pod, &requests)).await
 }
 
 /// Takes away the links, rules and routes that [`configure`] added for `nics`, also before an agent restart.
@@ -55,14 +55,14 @@ pub async fn unconfigure(sandbox: &Sandbox, nics: &Nics) -> Result<(), NicError>
     let nics = nics.clone();
     let work = move |sandbox: &Sandbox| {
         let mut kernel = Kernel::enter(open_netlink()?, sandbox)?;
-        let state = State::of_everything(&mut kernel.pod)?;
+        let state = NetnsState::of_everything(&mut kernel.pod)?;
         let steps = nics.iter().flat_map(|(plane, nic)| {
             let link = state.link(&nic.interface).cloned().unwrap_or_default();
             plan::teardown(&state, nic).into_iter().map(move |step| (plane.as_str(), link.clone(), step))
         });
-        take_all(&mut kernel, steps)
+        apply_all(&mut kernel, steps)
     };
-    sandbox.in_turn(work).await
+    sandbox.run_locked(work).await
 }
 
 /// This node's NIC for `plane`, if it is there and fit to serve now. An `adopt` plane has none.
@@ -75,7 +75,7 @@ pub(super) fn open_netlink() -> Result<Netlink, NicError> {
     Netlink::open().map_err(NicError::kernel("open a netlink socket"))
 }
 
-fn configure_now(sandbox: &Sandbox, pod: &Pod, requests: &[(Plane, Option<Derived>)]) -> Result<Nics, NicError> {
+fn configure_now(sandbox: &Sandbox, pod: &PodInfo, requests: &[(Plane, Option<Derived>)]) -> Result<Nics, NicError> {
     let mut netlink = open_netlink()?;
     let on_node: Vec<_> =
         requests.iter().map(|(plane, _)| plane).filter(|plane| plane.mode != PlaneMode::Adopt).collect();
@@ -84,10 +84,10 @@ fn configure_now(sandbox: &Sandbox, pod: &Pod, requests: &[(Plane, Option<Derive
         return on_node.iter().map(|plane| Ok((plane.name.clone(), parent::record(&node, plane)?))).collect();
     }
     let made = requests.iter().filter_map(|(plane, derived)| Some(to_make(&node, plane, derived.as_ref()?)));
-    let mut wanted = made.collect::<Result<Vec<_>, _>>()?;
+    let mut desired = made.collect::<Result<Vec<_>, _>>()?;
 
     let mut kernel = Kernel::enter(netlink, sandbox)?;
-    let state = State::of_everything(&mut kernel.pod)?;
+    let state = NetnsState::of_everything(&mut kernel.pod)?;
     // After the kubelet has made a new sandbox, the API shows the old IP for a while, and another pod may have it.
     if pod.ips.is_empty() || !pod.ips.iter().all(|ip| state.addresses.iter().any(|held| held.net.addr() == *ip)) {
         let shown = if pod.ips.is_empty() { "none".into() } else { list(&pod.ips) };
@@ -95,21 +95,21 @@ fn configure_now(sandbox: &Sandbox, pod: &Pod, requests: &[(Plane, Option<Derive
     }
     for (plane, _) in requests.iter().filter(|(plane, _)| plane.mode == PlaneMode::Adopt) {
         let (link, addresses) = adopt::find(&state, plane, pod)?;
-        wanted.push(Wanted { plane, link: link.clone(), addresses });
+        desired.push(DesiredNic { plane, link: link.clone(), addresses });
     }
-    let plans = plan::plan(&state, &wanted)?;
+    let plans = plan::plan(&state, &desired)?;
 
-    let mut way_back = Vec::new();
-    if let Err(error) = apply(&mut kernel, &state, &mut wanted, &plans, &mut way_back) {
-        return Err(match take_all(&mut kernel, way_back.into_iter().rev()) {
+    let mut rollback = Vec::new();
+    if let Err(error) = apply(&mut kernel, &state, &mut desired, &plans, &mut rollback) {
+        return Err(match apply_all(&mut kernel, rollback.into_iter().rev()) {
             Ok(()) => error,
             Err(worse) => Fault::Kernel.because(format!("{error}; and while undoing that: {worse}")),
         });
     }
-    Ok(wanted.iter().map(|nic| (nic.plane.name.clone(), nic.link.record(nic.ips()))).collect())
+    Ok(desired.iter().map(|nic| (nic.plane.name.clone(), nic.link.record(nic.ips()))).collect())
 }
 
-fn to_make<'a>(node: &State, plane: &'a Plane, derived: &Derived) -> Result<Wanted<'a>, NicError> {
+fn to_make<'a>(node: &NetnsState, plane: &'a Plane, derived: &Derived) -> Result<DesiredNic<'a>, NicError> {
     let parent = parent::find(node, plane)?;
     // A macvlan cannot hear its own parent, so no probe would find this duplicate.
     if let Some(net) =
@@ -127,33 +127,33 @@ fn to_make<'a>(node: &State, plane: &'a Plane, derived: &Derived) -> Result<Want
         ours: true,
         ..Link::default()
     };
-    Ok(Wanted { plane, link, addresses: derived.addresses.clone() })
+    Ok(DesiredNic { plane, link, addresses: derived.addresses.clone() })
 }
 
 fn apply<'a>(
     kernel: &mut Kernel,
-    state: &State,
-    wanted: &mut [Wanted<'a>],
+    state: &NetnsState,
+    desired: &mut [DesiredNic<'a>],
     plans: &[Vec<Step>],
-    way_back: &mut Vec<(&'a str, Link, Step)>,
+    rollback: &mut Vec<(&'a str, Link, Step)>,
 ) -> Result<(), NicError> {
-    for (Wanted { plane, link, .. }, steps) in wanted.iter_mut().zip(plans) {
+    for (DesiredNic { plane, link, .. }, steps) in desired.iter_mut().zip(plans) {
         link.index = state.link(&link.name).map_or(0, |present| present.index);
         for step in steps {
-            let back = kernel.apply(link, step).map_err(|refusal| explain(&plane.name, link, step, &refusal))?;
-            way_back.extend(back.map(|back| (plane.name.as_str(), link.clone(), back)));
+            let back = kernel.apply(link, step).map_err(|error| explain(&plane.name, link, step, &error))?;
+            rollback.extend(back.map(|back| (plane.name.as_str(), link.clone(), back)));
         }
     }
-    wanted.iter().flat_map(Wanted::ips).filter(|ip| ip.is_ipv6()).try_for_each(|ip| kernel.settle(ip))
+    desired.iter().flat_map(DesiredNic::ips).filter(|ip| ip.is_ipv6()).try_for_each(|ip| kernel.settle(ip))
 }
 
 /// Takes every step, whatever became of the ones before it. What is gone already counts as removed.
-fn take_all<'a>(kernel: &mut Kernel, steps: impl Iterator<Item = (&'a str, Link, Step)>) -> Result<(), NicError> {
+fn apply_all<'a>(kernel: &mut Kernel, steps: impl Iterator<Item = (&'a str, Link, Step)>) -> Result<(), NicError> {
     use nix::errno::Errno::{EADDRNOTAVAIL, ENODEV, ENOENT, ESRCH};
     let failures = steps.filter_map(|(plane, mut link, step)| {
-        let refusal = kernel.apply(&mut link, &step).err()?;
-        (!matches!(refusal.errno(), ENODEV | ENOENT | ESRCH | EADDRNOTAVAIL))
-            .then(|| explain(plane, &link, &step, &refusal))
+        let error = kernel.apply(&mut link, &step).err()?;
+        (!matches!(error.errno(), ENODEV | ENOENT | ESRCH | EADDRNOTAVAIL))
+            .then(|| explain(plane, &link, &step, &error))
     });
     let failures: Vec<_> = failures.map(|failure| failure.to_string()).collect();
     if failures.is_empty() { Ok(()) } else { Err(Fault::Kernel.because(failures.join("; "))) }

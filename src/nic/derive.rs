@@ -19,24 +19,24 @@ pub struct Derived {
 
 /// Computes what the pod with the `primary` addresses gets on `plane`. Pure: every agent finds the same.
 pub fn derive(config: &Config, plane: &Plane, cluster: &str, primary: &[IpAddr]) -> Result<Derived, NicError> {
-    let unfit = |detail: String| Fault::Unfit.on(&plane.name, detail);
+    let incompatible = |detail: String| Fault::Incompatible.on(&plane.name, detail);
     if !plane.mode.is_derived() {
-        return Err(unfit(format!("addresses are not derived in mode {}", plane.mode)));
+        return Err(incompatible(format!("addresses are not derived in mode {}", plane.mode)));
     }
     if primary.is_empty() {
         return Err(Fault::NotYet.on(&plane.name, "the pod's IP has not reached the API yet"));
     }
     let Some((ip, offset)) = primary.iter().find_map(|ip| Some((ip, offset(config, *ip)?))) else {
         let (ips, cidrs) = (super::list(primary), super::list(config.offset_cidrs()));
-        return Err(unfit(format!(
+        return Err(incompatible(format!(
             "the pod's IP {ips} is outside podCIDRs ({cidrs}); add its prefix to the end of them"
         )));
     };
     let address = |subnet: &IpNet| {
         let range = plane.range_in(*subnet);
-        let address = nth(range, offset).ok_or_else(|| unfit(format!("{range} has no room for pod IP {ip}")))?;
+        let address = nth(range, offset).ok_or_else(|| incompatible(format!("{range} has no room for pod IP {ip}")))?;
         if address == subnet.network() || (address.is_ipv4() && address == subnet.broadcast()) {
-            return Err(unfit(format!(
+            return Err(incompatible(format!(
                 "pod IP {ip} maps to {address}, which {subnet} reserves; delete the pod so that it gets another IP"
             )));
         }

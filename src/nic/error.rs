@@ -17,7 +17,7 @@ pub enum Fault {
     /// The plane is not open to the pod's namespace.
     Closed,
     /// This pod cannot join the plane: it is outside `podCIDRs`, say, or has no NIC to adopt.
-    Unfit,
+    Incompatible,
     /// The node has no NIC that can serve as the plane's parent.
     Parent,
     /// The kernel refused.

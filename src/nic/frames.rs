@@ -16,13 +16,13 @@ const SOLICITATION: u8 = 135;
 const ADVERTISEMENT: u8 = 136;
 
 /// Asks who holds addresses of one family on one link. Closing it takes milliseconds.
-pub(super) struct Asker {
+pub(super) struct NeighborProbe {
     pub socket: Socket,
     mac: Mac,
     ip: IpAddr,
 }
 
-impl Asker {
+impl NeighborProbe {
     pub fn open(link: u32, mac: Mac, ip: IpAddr) -> io::Result<Self> {
         let socket = Socket::new(Domain::PACKET, Type::RAW.nonblocking(), None)?;
         // Keeps the frames with one byte as given: an ARP reply's operation, or an advertisement's ICMPv6 type.
@@ -39,7 +39,7 @@ impl Asker {
     }
 
     /// Asks who holds `target`. A question that is lost is asked again in the next round.
-    pub fn ask(&self, target: IpAddr) {
+    pub fn solicit(&self, target: IpAddr) {
         // A host ignores a question that seems to come from itself, so we ask for our own address from none.
         let own = target == self.ip;
         let frame = match (self.ip, target) {
@@ -54,10 +54,10 @@ impl Asker {
         let _ = self.socket.send(&frame);
     }
 
-    /// The claims that have come.
-    pub fn claims(&self) -> impl Iterator<Item = (IpAddr, Mac)> {
+    /// The replies that have come: an address, and the MAC that claims it.
+    pub fn replies(&self) -> impl Iterator<Item = (IpAddr, Mac)> {
         let mut frame = [0; 128];
-        let read = move || (&self.socket).read(&mut frame).ok().map(|length| claim(&frame[..length]));
+        let read = move || (&self.socket).read(&mut frame).ok().map(|length| parse_reply(&frame[..length]));
         std::iter::from_fn(read).take(256).flatten()
     }
 }
@@ -84,7 +84,7 @@ fn solicitation(mac: Mac, from: Ipv6Addr, target: Ipv6Addr) -> Vec<u8> {
 }
 
 /// The address that an ARP reply or a neighbour advertisement claims, and for which MAC.
-fn claim(frame: &[u8]) -> Option<(IpAddr, Mac)> {
+fn parse_reply(frame: &[u8]) -> Option<(IpAddr, Mac)> {
     fn at<const N: usize>(frame: &[u8], offset: usize) -> Option<[u8; N]> {
         frame.get(offset..)?.first_chunk().copied()
     }

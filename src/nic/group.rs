@@ -2,14 +2,14 @@
 
 use std::collections::HashMap;
 
-use super::{Fault, Member, Nic, NicError};
+use super::{Fault, Nic, NicError, PodNics};
 use crate::config::{Config, PlaneMode};
 
 /// Finds two `members` with one address, or with different MTUs, on one of `planes`. Pure, and linear in the group.
 pub fn check_group<'a>(
     config: &Config,
     planes: &[String],
-    members: impl IntoIterator<Item = Member<'a>>,
+    members: impl IntoIterator<Item = PodNics<'a>>,
 ) -> Result<(), NicError> {
     let members: Vec<_> = members.into_iter().collect();
     for plane in planes {

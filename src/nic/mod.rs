@@ -1,28 +1,28 @@
 //! A pod's secondary NICs: observe the kernel, plan, apply, probe.
 //!
 //! A wait goes [`open_planes`], [`Sandbox::open`], [`configure`], then [`check_group`] and [`probe`] once the peers
-//! have recorded their NICs, and [`unconfigure`] on a duplicate address. While the pod runs, [`Changes`] says when to [`inspect`]
-//! and [`restore`] them. Nothing here keeps state: the kernel holds it all.
+//! have recorded their NICs, and [`unconfigure`] on a duplicate address. While the pod runs, [`NetlinkMonitor`] says
+//! when to [`inspect`] and [`restore`] them. Nothing here keeps state: the kernel holds it all.
 //!
 //! Every call into the kernel runs on a throwaway thread, so none blocks the runtime. The network namespace of the
 //! thread that calls counts as the node's, and is never changed.
 
 mod adopt;
 mod apply;
-mod changes;
 mod configure;
 mod derive;
 mod echo;
 mod error;
 mod frames;
 mod group;
+mod monitor;
 mod netlink;
 mod observe;
 mod parent;
 mod plan;
 mod probe;
+mod repair;
 mod sandbox;
-mod upkeep;
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -31,16 +31,16 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::{Config, Plane};
 
-pub use changes::{Changes, Place};
 pub use configure::{configure, find_parent, unconfigure};
 pub use derive::{Derived, derive};
 pub use error::{Fault, NicError};
 pub use group::check_group;
+pub use monitor::{NetlinkMonitor, NetnsId};
 pub use probe::probe;
+pub use repair::{NicProblem, inspect, restore};
 pub use sandbox::Sandbox;
-pub use upkeep::{Flaw, inspect, restore};
 
-/// The pod annotations that `adopt` planes read. [`Pod::annotations`] needs no others.
+/// The pod annotations that `adopt` planes read. [`PodInfo::annotations`] needs no others.
 pub const ANNOTATIONS: [&str; 3] =
     ["k8s.v1.cni.cncf.io/network-status", "k8s.v1.cni.cncf.io/networks-status", "k8s.v1.cni.cncf.io/networks"];
 
@@ -62,7 +62,7 @@ pub type Nics = BTreeMap<String, Nic>;
 
 /// What the API says about the pod that gets the NICs.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Pod {
+pub struct PodInfo {
     /// Its namespace.
     pub namespace: String,
     /// Its `status.podIPs`. While they are missing, or not this sandbox's, [`configure`] asks for a retry.
@@ -73,7 +73,7 @@ pub struct Pod {
 
 /// A pod of a group, with the NICs that it has recorded.
 #[derive(Clone, Copy, Debug)]
-pub struct Member<'a> {
+pub struct PodNics<'a> {
     /// The pod's name, for messages.
     pub pod: &'a str,
     /// Its NICs.

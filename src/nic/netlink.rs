@@ -21,18 +21,18 @@ pub(super) struct Netlink {
 /// The kernel's refusal, with its own explanation if it gave one.
 #[derive(Debug, thiserror::Error)]
 #[error("{error}{reason}")]
-pub(super) struct Refusal {
+pub(super) struct NetlinkError {
     error: io::Error,
     reason: String,
 }
 
-impl Refusal {
+impl NetlinkError {
     pub fn errno(&self) -> nix::Error {
         nix::Error::from_raw(self.error.raw_os_error().unwrap_or_default())
     }
 }
 
-impl From<io::Error> for Refusal {
+impl From<io::Error> for NetlinkError {
     fn from(error: io::Error) -> Self {
         Self { error, reason: String::new() }
     }
@@ -48,12 +48,12 @@ impl Netlink {
     }
 
     /// Adds an object that must not exist yet.
-    pub fn create(&mut self, request: RouteNetlinkMessage) -> Result<(), Refusal> {
+    pub fn create(&mut self, request: RouteNetlinkMessage) -> Result<(), NetlinkError> {
         self.exchange(request, NLM_F_ACK | NLM_F_CREATE | NLM_F_EXCL, |_| None::<()>).map(drop)
     }
 
     /// Changes or deletes an object.
-    pub fn change(&mut self, request: RouteNetlinkMessage) -> Result<(), Refusal> {
+    pub fn change(&mut self, request: RouteNetlinkMessage) -> Result<(), NetlinkError> {
         self.get(request, |_| None::<()>).map(drop)
     }
 
@@ -62,12 +62,16 @@ impl Netlink {
         &mut self,
         request: RouteNetlinkMessage,
         parse: fn(&[u8]) -> Option<T>,
-    ) -> Result<Option<T>, Refusal> {
+    ) -> Result<Option<T>, NetlinkError> {
         Ok(self.exchange(request, NLM_F_ACK, parse)?.0.pop())
     }
 
     /// Lists objects, and starts again if they changed meanwhile. Those that `parse` passes over are left out.
-    pub fn list<T>(&mut self, request: RouteNetlinkMessage, parse: fn(&[u8]) -> Option<T>) -> Result<Vec<T>, Refusal> {
+    pub fn list<T>(
+        &mut self,
+        request: RouteNetlinkMessage,
+        parse: fn(&[u8]) -> Option<T>,
+    ) -> Result<Vec<T>, NetlinkError> {
         for _ in 0..10 {
             if let (objects, false) = self.exchange(request.clone(), NLM_F_DUMP, parse)? {
                 return Ok(objects);
@@ -82,7 +86,7 @@ impl Netlink {
         request: RouteNetlinkMessage,
         flags: u16,
         parse: fn(&[u8]) -> Option<T>,
-    ) -> Result<(Vec<T>, bool), Refusal> {
+    ) -> Result<(Vec<T>, bool), NetlinkError> {
         self.sequence += 1;
         let mut message = NetlinkMessage::from(request);
         message.header.flags = NLM_F_REQUEST | flags;
@@ -116,14 +120,14 @@ impl Netlink {
 }
 
 /// Reads an error number, the request's header, and attributes of which the first kind is an explanation.
-fn outcome(payload: &[u8]) -> Result<(), Refusal> {
+fn outcome(payload: &[u8]) -> Result<(), NetlinkError> {
     let code = payload.first_chunk().map_or(0, |code| i32::from_ne_bytes(*code));
     if code >= 0 {
         return Ok(());
     }
     let reason = attributes(payload.get(20..).unwrap_or_default()).find(|(kind, _)| *kind == 1);
     let reason = reason.map(|(_, reason)| format!(": {}", text(reason))).unwrap_or_default();
-    Err(Refusal { error: io::Error::from_raw_os_error(code.saturating_neg()), reason })
+    Err(NetlinkError { error: io::Error::from_raw_os_error(code.saturating_neg()), reason })
 }
 
 /// The kind and value of each attribute in `bytes`.

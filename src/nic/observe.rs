@@ -11,7 +11,7 @@ use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Request};
 use nix::libc;
 use rtnetlink::packet_core::Parseable;
 
-use super::netlink::{Netlink, Refusal, attributes, text};
+use super::netlink::{Netlink, NetlinkError, attributes, text};
 use super::{Fault, Nic, NicError};
 
 /// Marks what Belay made: it is the group of its links, and the protocol of its routes and rules.
@@ -19,7 +19,7 @@ pub(super) const MARK: u8 = 177;
 pub(super) const MAIN_TABLE: u32 = 254;
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct State {
+pub(super) struct NetnsState {
     pub links: Vec<Link>,
     pub addresses: Vec<Address>,
     pub routes: Vec<Route>,
@@ -78,7 +78,7 @@ pub(super) struct Rule {
     pub ours: bool,
 }
 
-impl State {
+impl NetnsState {
     /// Links and addresses, without the routing.
     pub fn of_links(netlink: &mut Netlink) -> Result<Self, NicError> {
         let links = netlink.list(Request::GetLink(link_request(None)), link).map_err(failed("links"))?;
@@ -126,15 +126,15 @@ impl State {
 
 impl Link {
     /// The link called `name`, if there is one.
-    pub fn named(netlink: &mut Netlink, name: &str) -> Result<Option<Self>, Refusal> {
+    pub fn named(netlink: &mut Netlink, name: &str) -> Result<Option<Self>, NetlinkError> {
         match netlink.get(Request::GetLink(link_request(Some(name))), link) {
-            Err(refusal) if refusal.errno() == nix::Error::ENODEV => Ok(None),
+            Err(error) if error.errno() == nix::Error::ENODEV => Ok(None),
             result => result,
         }
     }
 
     /// The link with this index.
-    pub fn at(netlink: &mut Netlink, index: u32) -> Result<Option<Self>, Refusal> {
+    pub fn at(netlink: &mut Netlink, index: u32) -> Result<Option<Self>, NetlinkError> {
         let mut request = link_request(None);
         request.header.index = index;
         netlink.get(Request::GetLink(request), link)
@@ -150,14 +150,14 @@ pub(super) fn mac_text(mac: &[u8]) -> String {
 }
 
 /// The prefix that holds every address in the family of `ip`.
-pub(super) fn everywhere(ip: IpAddr) -> IpNet {
+pub(super) fn default_prefix(ip: IpAddr) -> IpNet {
     if ip.is_ipv4() { IpNet::V4(Default::default()) } else { IpNet::V6(Default::default()) }
 }
 
-fn failed(what: &str) -> impl FnOnce(Refusal) -> NicError {
-    move |refusal| {
-        let fault = if refusal.errno() == nix::Error::EAGAIN { Fault::NotYet } else { Fault::Kernel };
-        fault.because(format!("cannot list {what}: {refusal}"))
+fn failed(what: &str) -> impl FnOnce(NetlinkError) -> NicError {
+    move |error| {
+        let fault = if error.errno() == nix::Error::EAGAIN { Fault::NotYet } else { Fault::Kernel };
+        fault.because(format!("cannot list {what}: {error}"))
     }
 }
 

@@ -1,13 +1,13 @@
 //! Finds the node's NIC for a plane. Nodes differ, so a plane may name it in several ways.
 
 use super::netlink::Netlink;
-use super::observe::{Link, State};
+use super::observe::{Link, NetnsState};
 use super::{Fault, Nic, NicError, list};
 use crate::config::{Parent, Plane, PlaneMode};
 use crate::sys::socket::bus_address;
 
 /// Observes as much of the node as `planes` need. A node has a link for each pod, so names are looked up one by one.
-pub(super) fn observe(netlink: &mut Netlink, planes: &[&Plane]) -> Result<State, NicError> {
+pub(super) fn observe(netlink: &mut Netlink, planes: &[&Plane]) -> Result<NetnsState, NicError> {
     let by_name = |plane: &&Plane| match (plane.parent.first(), plane.vlan) {
         (Some(Parent::Name(name)), None) => {
             Link::named(netlink, name).ok().flatten().filter(|link| link.master.is_none())
@@ -15,13 +15,13 @@ pub(super) fn observe(netlink: &mut Netlink, planes: &[&Plane]) -> Result<State,
         _ => None,
     };
     match planes.iter().map(by_name).collect() {
-        Some(links) => State::with_addresses(netlink, links),
-        None => State::of_links(netlink),
+        Some(links) => NetnsState::with_addresses(netlink, links),
+        None => NetnsState::of_links(netlink),
     }
 }
 
 /// The link that serves `plane`, if it can now. Call it from the node's namespace.
-pub(super) fn find<'a>(node: &'a State, plane: &Plane) -> Result<&'a Link, NicError> {
+pub(super) fn find<'a>(node: &'a NetnsState, plane: &Plane) -> Result<&'a Link, NicError> {
     let link = choose(node, plane, &|link| bus_address(&link.name).ok())?;
     let (name, refuse) = (&link.name, |fault: Fault, detail: String| Err(fault.on(&plane.name, detail)));
     let smallest = if plane.subnet.iter().any(|subnet| subnet.addr().is_ipv6()) { 1280 } else { 0 };
@@ -43,7 +43,7 @@ pub(super) fn find<'a>(node: &'a State, plane: &Plane) -> Result<&'a Link, NicEr
 }
 
 /// The node's own NIC on `plane`. In a `host` plane it must have an address.
-pub(super) fn record(node: &State, plane: &Plane) -> Result<Nic, NicError> {
+pub(super) fn record(node: &NetnsState, plane: &Plane) -> Result<Nic, NicError> {
     let (link, ranges) = (find(node, plane)?, plane.ranges().collect::<Vec<_>>());
     let addresses = node.addresses_in(link, &ranges);
     let ips: Vec<_> = addresses.iter().filter(|address| !address.tentative).map(|address| address.net.addr()).collect();
@@ -57,7 +57,11 @@ pub(super) fn record(node: &State, plane: &Plane) -> Result<Nic, NicError> {
     Ok(link.record(ips))
 }
 
-fn choose<'a>(node: &'a State, plane: &Plane, bus: &dyn Fn(&Link) -> Option<String>) -> Result<&'a Link, NicError> {
+fn choose<'a>(
+    node: &'a NetnsState,
+    plane: &Plane,
+    bus: &dyn Fn(&Link) -> Option<String>,
+) -> Result<&'a Link, NicError> {
     let refuse = |detail: String| Err(Fault::Parent.on(&plane.name, detail));
     let ways =
         if plane.parent.is_empty() { plane.ranges().map(Parent::Subnet).collect() } else { plane.parent.clone() };
@@ -93,7 +97,7 @@ fn choose<'a>(node: &'a State, plane: &Plane, bus: &dyn Fn(&Link) -> Option<Stri
     ))
 }
 
-fn matching<'a>(node: &'a State, way: &Parent, bus: &dyn Fn(&Link) -> Option<String>) -> Vec<&'a Link> {
+fn matching<'a>(node: &'a NetnsState, way: &Parent, bus: &dyn Fn(&Link) -> Option<String>) -> Vec<&'a Link> {
     let links = node.links.iter();
     let mut found: Vec<_> = match way {
         Parent::Name(name) => return node.link(name).into_iter().collect(),
@@ -116,6 +120,6 @@ fn matching<'a>(node: &'a State, way: &Parent, bus: &dyn Fn(&Link) -> Option<Str
 }
 
 /// The bond or bridge that takes all of the link's traffic.
-fn aggregate<'a>(node: &'a State, link: &Link) -> Option<&'a Link> {
+fn aggregate<'a>(node: &'a NetnsState, link: &Link) -> Option<&'a Link> {
     node.link_at(link.master?).filter(|master| matches!(&*master.kind, "bond" | "bridge" | "team"))
 }

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use super::observe::{Link, MAIN_TABLE, Route, Rule, State, everywhere};
+use super::observe::{Link, MAIN_TABLE, NetnsState, Route, Rule, default_prefix};
 use super::{Fault, Nic, NicError};
 use crate::config::{Plane, PlaneMode};
 
@@ -13,7 +13,7 @@ use crate::config::{Plane, PlaneMode};
 const FIRST_TABLE: u32 = 1000;
 
 /// The NIC that a pod should have on one plane.
-pub(super) struct Wanted<'a> {
+pub(super) struct DesiredNic<'a> {
     pub plane: &'a Plane,
     /// The link as it should be. If Belay is to make it, it is `ours`, and `lower` is its parent on the node.
     pub link: Link,
@@ -53,17 +53,17 @@ pub(super) enum Step {
     },
 }
 
-/// The steps for each of `wanted`, in order.
-pub(super) fn plan(state: &State, wanted: &[Wanted]) -> Result<Vec<Vec<Step>>, NicError> {
+/// The steps for each of `desired`, in order.
+pub(super) fn plan(state: &NetnsState, desired: &[DesiredNic]) -> Result<Vec<Vec<Step>>, NicError> {
     let taken = |id: &u32| {
         state.rules.iter().any(|rule| rule.table == *id) || state.routes.iter().any(|route| route.table == *id)
     };
     let mut free = (FIRST_TABLE..).filter(|id| !taken(id));
     let mut plans = Vec::new();
-    for (index, nic) in wanted.iter().enumerate() {
-        if let Some(other) = wanted[..index].iter().find(|other| other.link.name == nic.link.name) {
+    for (index, nic) in desired.iter().enumerate() {
+        if let Some(other) = desired[..index].iter().find(|other| other.link.name == nic.link.name) {
             let detail = format!("plane {} uses {} too; ask for only one of them", other.plane.name, nic.link.name);
-            return Err(Fault::Unfit.on(&nic.plane.name, detail));
+            return Err(Fault::Incompatible.on(&nic.plane.name, detail));
         }
         let present = state.link(&nic.link.name);
         let mut steps = link_steps(state, nic, present)?;
@@ -79,7 +79,7 @@ pub(super) fn plan(state: &State, wanted: &[Wanted]) -> Result<Vec<Vec<Step>>, N
 }
 
 /// The steps that take away what Belay added for `nic`.
-pub(super) fn teardown(state: &State, nic: &Nic) -> Vec<Step> {
+pub(super) fn teardown(state: &NetnsState, nic: &Nic) -> Vec<Step> {
     let ours = state.rules.iter().filter(|rule| rule.ours);
     let rules = ours.filter_map(|rule| Some((nic.ips.iter().find(|ip| selects(rule, **ip))?, rule.table)));
     let mut steps: Vec<_> = rules.map(|(ip, table)| Step::DeleteRule { from: *ip, table }).collect();
@@ -94,13 +94,13 @@ pub(super) fn teardown(state: &State, nic: &Nic) -> Vec<Step> {
     steps
 }
 
-impl Wanted<'_> {
+impl DesiredNic<'_> {
     pub fn ips(&self) -> impl Iterator<Item = IpAddr> {
         self.addresses.iter().map(IpNet::addr)
     }
 }
 
-fn link_steps(state: &State, nic: &Wanted, present: Option<&Link>) -> Result<Vec<Step>, NicError> {
+fn link_steps(state: &NetnsState, nic: &DesiredNic, present: Option<&Link>) -> Result<Vec<Step>, NicError> {
     let (name, mut steps) = (&nic.link.name, Vec::new());
     let sysctl = |family, key, value| Step::Sysctl { family, key, value };
     // With several NICs on one subnet, each must answer and ask for its own address alone, and take replies that the
@@ -127,14 +127,16 @@ fn link_steps(state: &State, nic: &Wanted, present: Option<&Link>) -> Result<Vec
         None => steps.push(Step::CreateLink),
         Some(link) if !link.ours => {
             let fix = "set `interface` to a free name, or use mode adopt";
-            return Err(Fault::Unfit.on(&nic.plane.name, format!("the pod has a link called {name} already; {fix}")));
+            return Err(
+                Fault::Incompatible.on(&nic.plane.name, format!("the pod has a link called {name} already; {fix}"))
+            );
         }
         Some(link) => {
             let readdressed = !held.is_empty() && !nic.addresses.iter().any(|net| held.contains(net));
             if link.kind != nic.link.kind || readdressed || (link.kind == "macvlan" && link.mac != nic.link.mac) {
                 let detail =
                     format!("{name} was set up from a different config; delete the pod so that it starts anew");
-                return Err(Fault::Unfit.on(&nic.plane.name, detail));
+                return Err(Fault::Incompatible.on(&nic.plane.name, detail));
             }
             steps.extend((link.mtu != nic.link.mtu).then_some(Step::SetMtu { from: link.mtu, to: nic.link.mtu }));
         }
@@ -155,7 +157,7 @@ fn link_steps(state: &State, nic: &Wanted, present: Option<&Link>) -> Result<Vec
 
 /// Plans the routes and rules for a NIC's `addresses` of one family.
 fn routing_steps(
-    state: &State,
+    state: &NetnsState,
     plane: &Plane,
     link: Option<&Link>,
     addresses: &[IpNet],
@@ -165,7 +167,7 @@ fn routing_steps(
     let Some(&first) = addresses.first() else { return };
     let (ip, subnet) = (first.addr(), first.trunc());
     let on_link =
-        |route: &&Route| Some(route.link) == link.map(|link| link.index) && everywhere(ip).contains(&route.to);
+        |route: &&Route| Some(route.link) == link.map(|link| link.index) && default_prefix(ip).contains(&route.to);
     let present: Vec<_> = state.routes.iter().filter(on_link).copied().collect();
 
     // Where `sbr` or a DRA driver has made a rule and a table for this NIC, add to that table.
@@ -189,7 +191,7 @@ fn routing_steps(
     }
     let mut routes: BTreeMap<_, _> = base.iter().map(|(to, via)| ((table, *to), *via)).collect();
     let gateway = plane.gateway_for(ip);
-    routes.extend(gateway.map(|gateway| ((table, everywhere(ip)), Some(gateway))));
+    routes.extend(gateway.map(|gateway| ((table, default_prefix(ip)), Some(gateway))));
 
     // A socket that is not bound consults only the main table. A route to the range sends it over this rail.
     let range = plane.ranges().find(|range| range.contains(&ip)).unwrap_or(subnet);
@@ -199,7 +201,7 @@ fn routing_steps(
         let closest = base.iter().filter(|(to, _)| to.contains(&range)).max_by_key(|(to, _)| to.prefix_len());
         routes.insert((MAIN_TABLE, range), closest.map_or(gateway, |(_, via)| *via));
     }
-    for route in plane.routes.iter().filter(|route| everywhere(ip).contains(&route.to)) {
+    for route in plane.routes.iter().filter(|route| default_prefix(ip).contains(&route.to)) {
         routes.extend([table, MAIN_TABLE].map(|table| ((table, route.to), route.via.or(gateway))));
     }
 

@@ -9,26 +9,31 @@ use nix::poll::{PollFd, PollFlags, poll};
 
 use super::configure::open_netlink;
 use super::echo::{Echo, SMALL};
-use super::frames::{Asker, Mac};
+use super::frames::{Mac, NeighborProbe};
 use super::group::same_mtu;
 use super::observe::{Link, mac_text};
 use super::sandbox::off_thread_then_drop;
-use super::{Fault, Member, Nic, NicError, Sandbox};
+use super::{Fault, Nic, NicError, PodNics, Sandbox};
 
 /// How long each round waits for its answers, in milliseconds.
 const ROUNDS: [u64; 8] = [20, 30, 50, 100, 200, 200, 200, 200];
 /// How long to listen for a second holder of an address, when all else is well.
 const LISTEN: Duration = Duration::from_millis(5);
 /// In how many rounds a lasting fault must show. Loss, or a NIC that is just going away, must not fail a job.
-const PROOF: u32 = 6;
+const CONFIRMATIONS: u32 = 6;
 
 /// Sends full-MTU probes from the sandbox to each of `peers` on each of `planes`, and listens for duplicate addresses.
 ///
 /// Give it a bounded sample of the group. It takes a few milliseconds when all is well, and about a second when not.
-pub async fn probe(sandbox: &Sandbox, planes: &[String], me: Member<'_>, peers: &[Member<'_>]) -> Result<(), NicError> {
-    let mut jobs = Vec::new();
+pub async fn probe(
+    sandbox: &Sandbox,
+    planes: &[String],
+    me: PodNics<'_>,
+    peers: &[PodNics<'_>],
+) -> Result<(), NicError> {
+    let mut specs = Vec::new();
     for plane in planes {
-        let nic_of = |member: &Member| {
+        let nic_of = |member: &PodNics| {
             let nic = member.nics.get(plane).cloned().map(|nic| (member.pod.to_owned(), nic));
             nic.ok_or_else(|| Fault::NotYet.on(plane, format!("{} has no NIC on it yet", member.pod)))
         };
@@ -37,117 +42,124 @@ pub async fn probe(sandbox: &Sandbox, planes: &[String], me: Member<'_>, peers: 
         for (peer, theirs) in &peers {
             same_mtu(plane, (&pod, &nic), (peer, theirs))?;
             if !nic.ips.iter().any(|ip| in_family(theirs, *ip).is_some()) {
-                return Err(Fault::Unfit.on(plane, format!("{pod} and {peer} have no address family in common")));
+                return Err(Fault::Incompatible.on(plane, format!("{pod} and {peer} have no address family in common")));
             }
         }
         for ipv4 in [true, false] {
             let Some(&ip) = nic.ips.iter().find(|ip| ip.is_ipv4() == ipv4) else { continue };
-            let end = |pod: &String, ip, nic: &Nic| End { pod: pod.clone(), ip, mac: nic.mac.clone() };
-            let peers = peers.iter().filter_map(|(peer, theirs)| Some(end(peer, in_family(theirs, ip)?, theirs)));
-            jobs.push(Job { plane: plane.clone(), me: end(&pod, ip, &nic), peers: peers.collect(), nic: nic.clone() });
+            let endpoint = |pod: &String, ip, nic: &Nic| Endpoint { pod: pod.clone(), ip, mac: nic.mac.clone() };
+            let peers = peers.iter().filter_map(|(peer, theirs)| Some(endpoint(peer, in_family(theirs, ip)?, theirs)));
+            specs.push(ProbeSpec {
+                plane: plane.clone(),
+                me: endpoint(&pod, ip, &nic),
+                peers: peers.collect(),
+                nic: nic.clone(),
+            });
         }
     }
-    if jobs.is_empty() {
+    if specs.is_empty() {
         return Ok(());
     }
     let sandbox = sandbox.clone();
-    off_thread_then_drop(move |runs: &mut Vec<Run>| {
+    off_thread_then_drop(move |probes: &mut Vec<Probe>| {
         sandbox.enter()?;
-        for job in jobs {
-            runs.push(Run::open(job, sandbox.is_host())?);
+        for spec in specs {
+            probes.push(Probe::open(spec, sandbox.is_host())?);
         }
-        run(runs)
+        run(probes)
     })
     .await
 }
 
 /// What to probe on one plane, in one address family.
-struct Job {
+struct ProbeSpec {
     plane: String,
     nic: Nic,
-    me: End,
-    peers: Vec<End>,
+    me: Endpoint,
+    peers: Vec<Endpoint>,
 }
 
-struct End {
+struct Endpoint {
     pod: String,
     ip: IpAddr,
     mac: String,
 }
 
-/// A job in progress.
-struct Run {
-    job: Job,
+/// A [`ProbeSpec`] in progress.
+struct Probe {
+    spec: ProbeSpec,
     /// One for each peer.
     echoes: Vec<Echo>,
-    asker: Option<Asker>,
-    /// For each claim to one of the job's addresses, a bit for each round in which it was heard.
-    claims: BTreeMap<(IpAddr, Mac), u32>,
+    neighbors: Option<NeighborProbe>,
+    /// For each MAC that answers for one of the probed addresses, a bit for each round in which it was heard.
+    replies: BTreeMap<(IpAddr, Mac), u32>,
 }
 
-fn run(runs: &mut [Run]) -> Result<(), NicError> {
+fn run(probes: &mut [Probe]) -> Result<(), NicError> {
     for (round, wait) in ROUNDS.into_iter().enumerate() {
-        runs.iter_mut().for_each(|run| run.send(round));
+        probes.iter_mut().for_each(|probe| probe.send(round));
         let sent = Instant::now();
         loop {
             // The clock is read first, so that answers which came while this thread was held up still count.
             let waited = sent.elapsed();
-            receive(runs, round, Duration::ZERO);
-            let well = runs.iter().all(Run::is_well);
-            let Some(left) = if well { LISTEN } else { Duration::from_millis(wait) }.checked_sub(waited) else {
-                if well {
+            receive(probes, round, Duration::ZERO);
+            let passed = probes.iter().all(Probe::has_passed);
+            let Some(left) = if passed { LISTEN } else { Duration::from_millis(wait) }.checked_sub(waited) else {
+                if passed {
                     return Ok(());
                 }
                 break;
             };
-            receive(runs, round, left + Duration::from_millis(1));
+            receive(probes, round, left + Duration::from_millis(1));
         }
     }
     // A fault that will last says more than one that may pass.
-    runs.iter().flat_map(Run::faults).min_by_key(NicError::is_retryable).map_or(Ok(()), Err)
+    probes.iter().flat_map(Probe::faults).min_by_key(NicError::is_retryable).map_or(Ok(()), Err)
 }
 
-/// Takes in what has come, or else what comes first within `patience`.
-fn receive(runs: &mut [Run], round: usize, patience: Duration) {
-    let mut sockets: Vec<_> = runs.iter().flat_map(Run::sockets).map(|it| PollFd::new(it, PollFlags::POLLIN)).collect();
-    let _ = poll(&mut sockets, patience.as_millis() as u16);
+/// Takes in what has come, or else what comes first within `timeout`.
+fn receive(probes: &mut [Probe], round: usize, timeout: Duration) {
+    let mut sockets: Vec<_> =
+        probes.iter().flat_map(Probe::sockets).map(|it| PollFd::new(it, PollFlags::POLLIN)).collect();
+    let _ = poll(&mut sockets, timeout.as_millis() as u16);
     let ready: Vec<_> = sockets.iter().map(|socket| socket.any() != Some(false)).collect();
     let mut ready = ready.into_iter();
-    runs.iter_mut().for_each(|run| run.receive(round, || ready.next() == Some(true)));
+    probes.iter_mut().for_each(|probe| probe.receive(round, || ready.next() == Some(true)));
 }
 
-impl Run {
-    fn open(mut job: Job, on_host: bool) -> Result<Self, NicError> {
-        let (plane, me) = (&job.plane, &job.me);
+impl Probe {
+    fn open(mut spec: ProbeSpec, on_host: bool) -> Result<Self, NicError> {
+        let (plane, me) = (&spec.plane, &spec.me);
         // Two hostNetwork pods on one node have no path between them to test.
-        job.peers.retain(|peer| !on_host || peer.ip != me.ip || peer.mac != me.mac);
-        if let Some(peer) = job.peers.iter().find(|peer| peer.ip == me.ip) {
+        spec.peers.retain(|peer| !on_host || peer.ip != me.ip || peer.mac != me.mac);
+        if let Some(peer) = spec.peers.iter().find(|peer| peer.ip == me.ip) {
             return Err(Fault::DuplicateAddress
                 .on(plane, format!("duplicate address: {} and {} both have {}", me.pod, peer.pod, me.ip)));
         }
         let failed = |error: &dyn std::fmt::Display| {
             Fault::NotYet.on(plane, format!("cannot probe from {} ({}): {error}", me.pod, me.ip))
         };
-        let echoes = job.peers.iter().map(|peer| Echo::open(me.ip, peer.ip)).collect::<Result<_, _>>();
+        let echoes = spec.peers.iter().map(|peer| Echo::open(me.ip, peer.ip)).collect::<Result<_, _>>();
         let echoes = echoes.map_err(|error| failed(&error))?;
-        let link = Link::named(&mut open_netlink()?, &job.nic.interface).map_err(|error| failed(&error))?;
+        let link = Link::named(&mut open_netlink()?, &spec.nic.interface).map_err(|error| failed(&error))?;
         let link = link.ok_or_else(|| failed(&"its NIC is gone"))?;
         // A node answers for its address from all of its NICs, and InfiniBand has frames of its own.
         let mac = Mac::try_from(link.mac).ok().filter(|_| !on_host);
-        let asker = mac.map(|mac| Asker::open(link.index, mac, me.ip)).transpose().map_err(|error| failed(&error))?;
-        Ok(Self { job, echoes, asker, claims: BTreeMap::new() })
+        let neighbors =
+            mac.map(|mac| NeighborProbe::open(link.index, mac, me.ip)).transpose().map_err(|error| failed(&error))?;
+        Ok(Self { spec, echoes, neighbors, replies: BTreeMap::new() })
     }
 
-    fn ends(&self) -> impl Iterator<Item = &End> {
-        std::iter::once(&self.job.me).chain(&self.job.peers)
+    fn endpoints(&self) -> impl Iterator<Item = &Endpoint> {
+        std::iter::once(&self.spec.me).chain(&self.spec.peers)
     }
 
     fn send(&mut self, round: usize) {
-        if let Some(asker) = &self.asker {
-            self.ends().for_each(|end| asker.ask(end.ip));
+        if let Some(neighbors) = &self.neighbors {
+            self.endpoints().for_each(|endpoint| neighbors.solicit(endpoint.ip));
         }
         for echo in self.echoes.iter_mut().filter(|echo| !echo.full_answered) {
-            echo.send(self.job.nic.mtu);
+            echo.send(self.spec.nic.mtu);
             if round > 0 {
                 echo.send(SMALL);
             }
@@ -155,52 +167,65 @@ impl Run {
     }
 
     fn sockets(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.echoes.iter().map(|echo| echo.socket.as_fd()).chain(self.asker.iter().map(|asker| asker.socket.as_fd()))
+        self.echoes
+            .iter()
+            .map(|echo| echo.socket.as_fd())
+            .chain(self.neighbors.iter().map(|neighbors| neighbors.socket.as_fd()))
     }
 
     /// Asks `is_ready` about each of [`Self::sockets`] in turn, and reads those that are.
     fn receive(&mut self, round: usize, mut is_ready: impl FnMut() -> bool) {
         self.echoes.iter_mut().filter(|_| is_ready()).for_each(Echo::receive);
-        for claim in self.asker.iter().filter(|_| is_ready()).flat_map(Asker::claims) {
-            if self.ends().any(|end| end.ip == claim.0) && self.claims.len() < 1024 {
-                *self.claims.entry(claim).or_default() |= 1 << round;
+        for reply in self.neighbors.iter().filter(|_| is_ready()).flat_map(NeighborProbe::replies) {
+            if self.endpoints().any(|endpoint| endpoint.ip == reply.0) && self.replies.len() < 1024 {
+                *self.replies.entry(reply).or_default() |= 1 << round;
             }
         }
     }
 
-    /// A rival's silence in one round may be loss, so once one is heard, every round is used.
-    fn is_well(&self) -> bool {
-        self.echoes.iter().all(|echo| echo.full_answered) && self.rivals().next().is_none()
+    /// Another holder's silence in one round may be loss, so once one is heard, every round is used.
+    fn has_passed(&self) -> bool {
+        self.echoes.iter().all(|echo| echo.full_answered) && self.other_holders().next().is_none()
     }
 
     /// Each MAC that claims a pod's address and is not that pod's, with the rounds in which it did.
-    fn rivals(&self) -> impl Iterator<Item = (&End, Mac, u32)> {
-        self.claims.iter().filter_map(|(&(ip, mac), &rounds)| {
-            let end = self.ends().find(|end| end.ip == ip)?;
+    fn other_holders(&self) -> impl Iterator<Item = (&Endpoint, Mac, u32)> {
+        self.replies.iter().filter_map(|(&(ip, mac), &rounds)| {
+            let endpoint = self.endpoints().find(|endpoint| endpoint.ip == ip)?;
             // A fabric that answers for others, by proxy ARP, claims more than one address, or hides the holder.
-            let is_proxy = self.claims.keys().any(|(other, by)| *by == mac && *other != ip);
+            let is_proxy = self.replies.keys().any(|(other, by)| *by == mac && *other != ip);
             let holder_heard =
-                ip == self.job.me.ip || self.claims.keys().any(|(of, by)| *of == ip && mac_text(by) == end.mac);
-            (mac_text(&mac) != end.mac && holder_heard && !is_proxy).then_some((end, mac, rounds))
+                ip == self.spec.me.ip || self.replies.keys().any(|(of, by)| *of == ip && mac_text(by) == endpoint.mac);
+            (mac_text(&mac) != endpoint.mac && holder_heard && !is_proxy).then_some((endpoint, mac, rounds))
         })
     }
 
     fn faults(&self) -> impl Iterator<Item = NicError> {
-        let Job { plane, me, peers, nic } = &self.job;
+        let ProbeSpec { plane, me, peers, nic } = &self.spec;
         let still_heard = |rounds: u32| rounds >> (ROUNDS.len() - 2) != 0;
-        let duplicates =
-            self.rivals().filter(move |(_, _, rounds)| still_heard(*rounds)).map(move |(end, mac, rounds)| {
-                let fault = if rounds.count_ones() >= PROOF { Fault::DuplicateAddress } else { Fault::NotYet };
-                let pair =
-                    if end.pod == me.pod { String::new() } else { format!(" between {} and {}", me.pod, end.pod) };
-                let holders = format!("{} of {} ({}) is also held by {}", end.ip, end.pod, end.mac, mac_text(&mac));
+        let duplicates = self.other_holders().filter(move |(_, _, rounds)| still_heard(*rounds)).map(
+            move |(endpoint, mac, rounds)| {
+                let fault = if rounds.count_ones() >= CONFIRMATIONS { Fault::DuplicateAddress } else { Fault::NotYet };
+                let pair = if endpoint.pod == me.pod {
+                    String::new()
+                } else {
+                    format!(" between {} and {}", me.pod, endpoint.pod)
+                };
+                let holders = format!(
+                    "{} of {} ({}) is also held by {}",
+                    endpoint.ip,
+                    endpoint.pod,
+                    endpoint.mac,
+                    mac_text(&mac)
+                );
                 fault
                     .on(plane, format!("duplicate address{pair}: {holders}; keep other hosts out of the plane's range"))
-            });
+            },
+        );
         let unanswered = peers.iter().zip(&self.echoes).filter(|(_, echo)| !echo.full_answered);
         duplicates.chain(unanswered.map(move |(peer, echo)| {
             let pair = format!("from {} ({}) to {} ({})", me.pod, me.ip, peer.pod, peer.ip);
-            if echo.small_answers >= PROOF {
+            if echo.small_answers >= CONFIRMATIONS {
                 let fix = "raise the MTU of the switches between their nodes, or lower the plane's";
                 Fault::MtuMismatch
                     .on(plane, format!("MTU mismatch {pair}: small packets pass, but none of {} bytes; {fix}", nic.mtu))

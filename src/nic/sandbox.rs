@@ -9,8 +9,9 @@ use super::{Fault, NicError};
 use crate::sys::netns::Netns;
 use crate::sys::socket::netns_cookie;
 
-/// Changes to one namespace take turns, through whichever handle they come. Namespaces share these by their inode.
-static TURNS: [Mutex<()>; 61] = [const { Mutex::const_new(()) }; 61];
+/// Changes to one namespace are made one at a time, through whichever handle they come. Namespaces share these locks
+/// by their inode.
+static LOCKS: [Mutex<()>; 61] = [const { Mutex::const_new(()) }; 61];
 
 /// An owned handle on a pod's network namespace. Cheap to clone.
 ///
@@ -67,14 +68,14 @@ impl Sandbox {
     }
 
     /// Runs `work` on a thread of its own, once every earlier change to this namespace has ended.
-    pub(super) async fn in_turn<T: Send + 'static>(
+    pub(super) async fn run_locked<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Self) -> Result<T, NicError> + Send + 'static,
     ) -> Result<T, NicError> {
-        let turn = TURNS[(self.0.netns.inode() % TURNS.len() as u64) as usize].lock().await;
+        let lock = LOCKS[(self.0.netns.inode() % LOCKS.len() as u64) as usize].lock().await;
         let sandbox = self.clone();
         off_thread(move || {
-            let _turn = turn;
+            let _lock = lock;
             work(&sandbox)
         })
         .await

@@ -12,12 +12,12 @@ use crate::cluster::{Cluster, Failure};
 const TRIES: u32 = 4;
 const RETRY: Duration = Duration::from_secs(10);
 /// The most characters in a message, which may quote a pod's annotation or the config.
-const LONGEST: usize = 1000;
+const MAX_MESSAGE_CHARS: usize = 1000;
 
 /// Events that may be on their way at once. More are dropped: the log has them all.
-static ROOM: Semaphore = Semaphore::const_new(256);
+static QUEUE_SLOTS: Semaphore = Semaphore::const_new(256);
 /// They go one by one, so that they share a connection.
-static TURN: Semaphore = Semaphore::const_new(1);
+static SEND_LOCK: Semaphore = Semaphore::const_new(1);
 
 /// Records Events in the name of the agent on `node`. Cheap to clone.
 #[derive(Clone)]
@@ -29,7 +29,7 @@ pub struct EventRecorder {
 impl EventRecorder {
     /// Logs a warning about a pod, and records it as an Event.
     pub fn report(&self, pod: &Pod, reason: &str, message: &str) {
-        let (at, message) = (SystemTime::now(), bounded(message));
+        let (at, message) = (SystemTime::now(), truncate(message));
         tracing::warn!("pod {}/{}: {}", pod.namespace, pod.name, message.escape_debug());
         let (namespace, name, uid) = (Some(pod.namespace.clone()), pod.name.clone(), pod.uid.clone());
         let occasion = format!("{at:?}");
@@ -37,9 +37,9 @@ impl EventRecorder {
     }
 
     pub fn record(&self, event: Event) {
-        let (Ok(room), recorder) = (ROOM.try_acquire(), self.clone()) else { return };
+        let (Ok(slot), recorder) = (QUEUE_SLOTS.try_acquire(), self.clone()) else { return };
         tokio::spawn(async move {
-            let (_room, _turn) = (room, TURN.acquire().await);
+            let (_slot, _permit) = (slot, SEND_LOCK.acquire().await);
             for tries in 1..=TRIES {
                 let Err(error) = recorder.cluster.record_event(&recorder.node, &event).await else { return };
                 if tries == TRIES || !matches!(error.failure, Failure::Unreachable | Failure::Server) {
@@ -52,6 +52,6 @@ impl EventRecorder {
 }
 
 /// As much of `message` as an Event or a condition takes.
-pub fn bounded(message: &str) -> String {
-    message.chars().take(LONGEST).collect()
+pub fn truncate(message: &str) -> String {
+    message.chars().take(MAX_MESSAGE_CHARS).collect()
 }

@@ -7,13 +7,13 @@ use std::time::Duration;
 use tokio::sync::watch;
 
 use crate::config::{Config, PlaneMode};
-use crate::nic::{self, Changes, Nic, NicError};
+use crate::nic::{self, NetlinkMonitor, Nic, NicError};
 
 /// The least time between two looks. Every pod that starts or ends changes the node's links several times.
-const REST: Duration = Duration::from_millis(50);
+const MIN_INTERVAL: Duration = Duration::from_millis(50);
 /// How often the links are read though the kernel has said nothing.
 const RESYNC: Duration = Duration::from_secs(60);
-/// The same, while the kernel's notices cannot be had.
+/// The same, while the kernel's notifications cannot be had.
 const POLL: Duration = Duration::from_millis(500);
 
 /// Each plane's link, or why it cannot serve. An `adopt` plane has none on the node, and is left out.
@@ -28,7 +28,7 @@ pub async fn follow(mut config: watch::Receiver<Arc<Config>>, links: watch::Send
         if planes.is_empty() {
             changes = None;
         } else if changes.is_none() {
-            match Changes::of_node().await {
+            match NetlinkMonitor::of_node().await {
                 Ok(opened) => changes = Some(opened),
                 Err(error) if !std::mem::replace(&mut warned, true) => tracing::warn!("{error}; polling instead"),
                 Err(_) => {}
@@ -39,7 +39,7 @@ pub async fn follow(mut config: watch::Receiver<Arc<Config>>, links: watch::Send
             found.insert(plane.name.clone(), nic::find_parent(plane).await);
         }
         links.send_if_modified(|old| old.replace(found) != *old);
-        tokio::time::sleep(REST).await;
+        tokio::time::sleep(MIN_INTERVAL).await;
 
         let due = async {
             match &mut changes {

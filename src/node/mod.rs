@@ -1,12 +1,13 @@
-//! This node as the features see it: its pods, their records, cgroups and sandboxes, its links and its kubelet.
+//! This node as the features see it: its pods with their records, cgroups and NICs, its links and its kubelet.
 
 pub mod cgroup;
 pub mod events;
 pub mod kubelet;
 pub mod links;
+pub mod nic_reconciler;
 mod pods;
 mod reboot;
 pub mod record;
-pub mod sandbox;
+mod sandbox;
 
 pub use pods::{LocalPods, Records};

@@ -19,11 +19,11 @@ pub async fn find(pod: &Pod, id: &str, hint: &mut Option<u32>) -> io::Result<Opt
     let Some(inode) = Sandbox::inode_in(id) else { return Ok(None) };
     for _ in 0..TRIES {
         let (uid, first) = (pod.uid.clone(), hint.take());
-        let Some(process) = blocking(move || resident(uid, inode, first)).await? else { return Ok(None) };
+        let Some(process) = blocking(move || find_process(uid, inode, first)).await? else { return Ok(None) };
         let pid = process.pid;
         let opened = Sandbox::open(pid).await;
-        let own_users = pod.own_users;
-        let Ok(foreign) = blocking(move || process.has_foreign_network(own_users)).await else { continue };
+        let user_namespace = pod.user_namespace;
+        let Ok(foreign) = blocking(move || process.has_foreign_network(user_namespace)).await else { continue };
         let sandbox = opened.map_err(io::Error::other)?;
         *hint = Some(pid);
         return Ok((sandbox.id() == id && !foreign).then_some(sandbox));
@@ -32,7 +32,7 @@ pub async fn find(pod: &Pod, id: &str, hint: &mut Option<u32>) -> io::Result<Opt
 }
 
 /// A process of the pod in the namespace with this inode: `first` if it still is one, else the lowest PID.
-fn resident(uid: String, inode: u64, first: Option<u32>) -> io::Result<Option<Process>> {
+fn find_process(uid: String, inode: u64, first: Option<u32>) -> io::Result<Option<Process>> {
     let (ours, wanted) = (std::fs::read_to_string("/proc/self/cgroup")?, Ok(Origin::Pod(uid)));
     let check = |pid: u32| {
         std::fs::metadata(format!("/proc/{pid}/ns/net")).ok().filter(|netns| netns.ino() == inode)?;

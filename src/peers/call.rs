@@ -1,4 +1,4 @@
-//! One call from one pod: find its group, then wait for it or look at it.
+//! One call from one pod: find its group, then wait for it or list it.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -6,14 +6,14 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::{mpsc, watch};
 
-use super::barrier::{self, Ask, Rule, Verdict};
-use super::enrol::Enrolment;
-use super::group::View;
-use super::local::{Groups, Membership};
-use super::member::Member;
-use super::roster::Roster;
-use super::spec::Spec;
-use super::{Code, Event, Refusal, Request, Table};
+use super::barrier::{Barrier, BarrierMode, Outcome, group_of_one};
+use super::group::GroupView;
+use super::local_groups::{Groups, Membership};
+use super::member::GroupMember;
+use super::pod_setup::PodSetup;
+use super::spec::GroupSpec;
+use super::state::GroupState;
+use super::{CallError, CallEvent, ErrorCode, GroupRequest, Table};
 use crate::blocking::blocking;
 use crate::cluster::pods::Pod;
 use crate::cluster::{Cluster, Failure, Snapshot};
@@ -29,8 +29,8 @@ const SERVICE_GRACE: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_millis(500);
 /// How often a wait looks again though nothing has changed, in case its record was taken off the pod.
 const RECHECK: Duration = Duration::from_secs(2);
-/// A watch rests this many times as long as each table took to make.
-const REST: u32 = 4;
+/// A watch idles this many times as long as each table took to make.
+const IDLE_FACTOR: u32 = 4;
 
 /// The peers half of the agent. Cheap to clone.
 #[derive(Clone)]
@@ -47,9 +47,9 @@ pub struct Call {
     pub(super) process: Arc<Process>,
     uid: String,
     pods: watch::Receiver<Snapshot<Pod>>,
-    events: mpsc::Sender<Event>,
+    events: mpsc::Sender<CallEvent>,
     membership: Option<Arc<Membership>>,
-    said: String,
+    last_reason: String,
 }
 
 impl Peers {
@@ -77,71 +77,73 @@ impl Peers {
     }
 
     /// Opens a call from `process`, which runs in the pod with this UID. Its progress goes to `events`.
-    pub fn call(&self, uid: String, process: Arc<Process>, events: mpsc::Sender<Event>) -> Call {
+    pub fn call(&self, uid: String, process: Arc<Process>, events: mpsc::Sender<CallEvent>) -> Call {
         let pods = self.pods.subscribe();
-        Call { peers: self.clone(), process, uid, pods, events, membership: None, said: String::new() }
+        Call { peers: self.clone(), process, uid, pods, events, membership: None, last_reason: String::new() }
     }
 }
 
 impl Call {
     /// Configures the pod's planes, and gives the table once the barrier opens.
-    pub async fn wait(mut self, request: Request) -> Result<Table, Refusal> {
-        let (pod, mut ask) = self.begin(&request, Rule::of(&request)).await?;
+    pub async fn wait(mut self, request: GroupRequest) -> Result<Table, CallError> {
+        let (pod, mut barrier) = self.begin(&request, BarrierMode::of(&request)).await?;
         if request.no_barrier && request.service.is_none() && pod.subdomain.is_none() {
-            let record = Enrolment::new(&mut self, &ask.planes).await?.record;
-            let member = Member { ips: record.ips.clone(), record: Some(record), ..Member::new((*pod).clone(), None) };
-            return Ok(barrier::alone(&pod.namespace, member, &ask.planes));
+            let record = PodSetup::new(&mut self, &barrier.planes).await?.record;
+            let member =
+                GroupMember { ips: record.ips.clone(), record: Some(record), ..GroupMember::new((*pod).clone(), None) };
+            return Ok(group_of_one(&pod.namespace, member, &barrier.planes));
         }
         let mut views = self.join(&pod, &request).await?;
         // Before any NIC is made, so that a call that can never pass changes nothing.
-        let (roster, _) = self.roster(&mut views).await?;
-        let first = ask.clone();
-        blocking(move || first.check_possible(&roster)).await?;
-        let mut enrolment = Enrolment::new(&mut self, &ask.planes).await?;
+        let (state, _) = self.state(&mut views).await?;
+        let first = barrier.clone();
+        blocking(move || first.check_possible(&state)).await?;
+        let mut setup = PodSetup::new(&mut self, &barrier.planes).await?;
         loop {
-            enrolment.refresh(&mut self).await?;
-            ask.record = Some(enrolment.record.clone());
-            let (roster, trouble) = self.roster(&mut views).await?;
-            let reason = match (judge(&ask, &roster).await?, trouble) {
-                (Verdict::Wait(reason), Some(trouble)) => format!("{reason}; {trouble}"),
-                // A roster that may be stale opens no barrier.
-                (Verdict::Wait(reason), None) | (Verdict::Open(_), Some(reason)) => reason,
-                (Verdict::Open(quorum), None) => match enrolment.pass(&self, &ask, &quorum).await? {
-                    Ok(()) => return Ok(blocking(move || quorum.table(&roster, &ask.planes)).await),
+            setup.refresh(&mut self).await?;
+            barrier.record = Some(setup.record.clone());
+            let (state, watch_error) = self.state(&mut views).await?;
+            let reason = match (evaluate(&barrier, &state).await?, watch_error) {
+                (Outcome::Wait(reason), Some(watch_error)) => format!("{reason}; {watch_error}"),
+                // A state that may be stale opens no barrier.
+                (Outcome::Wait(reason), None) | (Outcome::Open(_), Some(reason)) => reason,
+                (Outcome::Open(quorum), None) => match setup.release(&self, &barrier, &quorum).await? {
+                    Ok(()) => return Ok(blocking(move || quorum.table(&state, &barrier.planes)).await),
                     Err(reason) => {
-                        self.say(format!("{} of {}; {reason}", quorum.members.len(), roster.seats.len())).await;
+                        self.report_waiting(format!("{} of {}; {reason}", quorum.members.len(), state.ranks.len()))
+                            .await;
                         let _ = tokio::time::timeout(RETRY, views.changed()).await;
                         continue;
                     }
                 },
             };
-            self.say(reason).await;
+            self.report_waiting(reason).await;
             let _ = tokio::time::timeout(RECHECK, views.changed()).await;
         }
     }
 
     /// Gives the live peers as they are now. With `follow`, it sends each new table as an event and never returns one.
-    pub async fn look(mut self, mut request: Request, follow: bool) -> Result<Table, Refusal> {
+    pub async fn list(mut self, mut request: GroupRequest, follow: bool) -> Result<Table, CallError> {
         if request.planes.is_empty() {
             // Else files that a wait wrote with plane addresses would be rewritten with primary ones.
             request
                 .planes
-                .extend(PodRecord::of(&*self.first_sight().await).into_iter().flat_map(|it| it.planes.into_keys()));
+                .extend(PodRecord::of(&*self.await_pod().await).into_iter().flat_map(|it| it.planes.into_keys()));
         }
-        let (pod, ask) = self.begin(&request, Rule::Look).await?;
+        let (pod, barrier) = self.begin(&request, BarrierMode::List).await?;
         let mut views = self.join(&pod, &request).await?;
         let mut last: Option<Arc<Table>> = None;
         loop {
-            let (roster, trouble) = self.roster(&mut views).await?;
-            match (judge(&ask, &roster).await?, trouble) {
-                // A roster that may be stale gives no table.
-                (_, Some(reason)) | (Verdict::Wait(reason), None) => self.say(reason).await,
-                (Verdict::Open(quorum), None) => {
+            let (state, watch_error) = self.state(&mut views).await?;
+            match (evaluate(&barrier, &state).await?, watch_error) {
+                // A state that may be stale gives no table.
+                (_, Some(reason)) | (Outcome::Wait(reason), None) => self.report_waiting(reason).await,
+                (Outcome::Open(quorum), None) => {
                     self.stop_waiting();
-                    let (planes, started) = (ask.planes.clone(), Instant::now());
+                    let (planes, started) = (barrier.planes.clone(), Instant::now());
                     let changed;
                     (last, changed) = blocking(move || {
-                        let table = quorum.table(&roster, &planes);
+                        let table = quorum.table(&state, &planes);
                         if last.as_deref() == Some(&table) {
                             (last, None)
                         } else {
@@ -149,10 +151,10 @@ impl Call {
                         }
                     })
                     .await;
-                    let rest = started.elapsed() * REST;
+                    let rest = started.elapsed() * IDLE_FACTOR;
                     match changed {
                         Some(table) if !follow => return Ok(table),
-                        Some(table) => self.send(Event::Peers { table: table.into() }).await,
+                        Some(table) => self.send(CallEvent::Peers { table: table.into() }).await,
                         None => {}
                     }
                     tokio::time::sleep(rest).await;
@@ -168,39 +170,40 @@ impl Call {
     }
 
     /// The calling pod, as the API last showed it.
-    pub(super) fn pod(&self) -> Result<Arc<Pod>, Refusal> {
+    pub(super) fn pod(&self) -> Result<Arc<Pod>, CallError> {
         self.pods.borrow().items.get(&self.uid).cloned().ok_or_else(gone)
     }
 
     /// Ends the call if its pod has gone, or now means another group by the same request.
-    fn check_pod(&self) -> Result<(), Refusal> {
+    fn check_pod(&self) -> Result<(), CallError> {
         let pod = self.pod()?;
         if self.membership.as_ref().is_some_and(|it| it.group.spec.is_outdated_for(&pod)) {
-            return Err(Code::Busy.because("this pod has a new owner; call again"));
+            return Err(ErrorCode::Busy.because("this pod has a new owner; call again"));
         }
         Ok(())
     }
 
     /// Says why a step failed, and returns when it is worth another try.
     pub(super) async fn pause(&mut self, reason: String) {
-        self.say(reason).await;
+        self.report_waiting(reason).await;
         let _ = tokio::time::timeout(RETRY, self.pods.changed()).await;
     }
 
-    async fn begin(&mut self, request: &Request, rule: Rule) -> Result<(Arc<Pod>, Ask), Refusal> {
+    async fn begin(&mut self, request: &GroupRequest, mode: BarrierMode) -> Result<(Arc<Pod>, Barrier), CallError> {
         request.validate()?;
-        let (pod, config) = (self.first_sight().await, self.peers.config());
+        let (pod, config) = (self.await_pod().await, self.peers.config());
         let mut planes = request.planes.clone();
         let mut named = BTreeSet::new();
         planes.retain(|plane| named.insert(plane.clone()));
-        // A NIC outlasts its plane's place in the config, and so does the right to look at it.
-        let kept = PodRecord::of(&pod).filter(|_| rule == Rule::Look).map(|record| record.planes).unwrap_or_default();
+        // A NIC outlasts its plane's place in the config, and so does the right to list it.
+        let kept =
+            PodRecord::of(&pod).filter(|_| mode == BarrierMode::List).map(|record| record.planes).unwrap_or_default();
         let new: Vec<_> = planes.iter().filter(|plane| !kept.contains_key(*plane)).cloned().collect();
         nic::open_planes(&config, &pod.namespace, &new)?;
-        Ok((pod, Ask { uid: self.uid.clone(), planes, rule, record: None }))
+        Ok((pod, Barrier { uid: self.uid.clone(), planes, mode, record: None }))
     }
 
-    async fn first_sight(&mut self) -> Arc<Pod> {
+    async fn await_pod(&mut self) -> Arc<Pod> {
         loop {
             if let Ok(pod) = self.pod() {
                 return pod;
@@ -214,10 +217,10 @@ impl Call {
         }
     }
 
-    async fn join(&mut self, pod: &Pod, request: &Request) -> Result<watch::Receiver<View>, Refusal> {
+    async fn join(&mut self, pod: &Pod, request: &GroupRequest) -> Result<watch::Receiver<GroupView>, CallError> {
         let Some(service) = request.service.as_ref().or(pod.subdomain.as_ref()) else {
             let fix = "pass --service, with a Service that selects its group";
-            return Err(Code::NoService.because(format!("pod {} has no spec.subdomain; {fix}", pod.name)));
+            return Err(ErrorCode::NoService.because(format!("pod {} has no spec.subdomain; {fix}", pod.name)));
         };
         let (peers, mut missed) = (self.peers.clone(), None);
         let selects = loop {
@@ -227,59 +230,62 @@ impl Call {
                     let missing = format!("Service {}/{service} does not exist", pod.namespace);
                     if missed.get_or_insert_with(Instant::now).elapsed() > SERVICE_GRACE {
                         let fix = "create a headless Service that selects the group, or name another with --service";
-                        return Err(Code::NoService.because(format!("{missing}; {fix}")));
+                        return Err(ErrorCode::NoService.because(format!("{missing}; {fix}")));
                     }
-                    self.say(missing).await;
+                    self.report_waiting(missing).await;
                 }
                 // While the API server is away, nobody can make the Service either.
                 Err(error) => {
                     missed = None;
-                    self.say(error.to_string()).await;
+                    self.report_waiting(error.to_string()).await;
                 }
             }
             tokio::time::sleep(RETRY).await;
         };
         let pod = self.pod()?;
-        let membership = peers.groups.join(&peers.cluster, &pod, Spec::new(&pod, request, service, &selects)?)?;
+        let membership = peers.groups.join(&peers.cluster, &pod, GroupSpec::new(&pod, request, service, &selects)?)?;
         Ok(self.membership.insert(membership).group.view.clone())
     }
 
-    /// The newest roster, once there is one, and why it may be stale.
-    async fn roster(&mut self, views: &mut watch::Receiver<View>) -> Result<(Arc<Roster>, Option<String>), Refusal> {
+    /// The newest state, once there is one, and why it may be stale.
+    async fn state(
+        &mut self,
+        views: &mut watch::Receiver<GroupView>,
+    ) -> Result<(Arc<GroupState>, Option<String>), CallError> {
         loop {
             self.check_pod()?;
-            let View { roster, trouble } = views.borrow_and_update().clone();
-            match (roster, trouble) {
-                (Some(roster), trouble) => return Ok((roster?, trouble)),
-                (None, Some(trouble)) => self.say(trouble).await,
+            let GroupView { state, watch_error } = views.borrow_and_update().clone();
+            match (state, watch_error) {
+                (Some(state), watch_error) => return Ok((state?, watch_error)),
+                (None, Some(watch_error)) => self.report_waiting(watch_error).await,
                 (None, None) => {}
             }
-            if tokio::time::timeout(RECHECK, views.changed()).await.is_err() && views.borrow().trouble.is_none() {
-                self.say("the API server has not listed the group yet".into()).await;
+            if tokio::time::timeout(RECHECK, views.changed()).await.is_err() && views.borrow().watch_error.is_none() {
+                self.report_waiting("the API server has not listed the group yet".into()).await;
             }
         }
     }
 
-    async fn say(&mut self, message: String) {
-        if self.said != message {
-            self.said.clone_from(&message);
-            self.send(Event::Waiting { message }).await;
+    async fn report_waiting(&mut self, message: String) {
+        if self.last_reason != message {
+            self.last_reason.clone_from(&message);
+            self.send(CallEvent::Waiting { message }).await;
         }
     }
 
-    async fn send(&mut self, event: Event) {
+    async fn send(&mut self, event: CallEvent) {
         if let Some(membership) = &self.membership {
-            membership.set_waiting(Some(self.said.clone()).filter(|said| !said.is_empty()));
+            membership.set_waiting(Some(self.last_reason.clone()).filter(|last_reason| !last_reason.is_empty()));
         }
         // If the caller has hung up, this whole call is about to be dropped.
         let _ = self.events.send(event).await;
     }
 
     fn stop_waiting(&mut self) {
-        if let Some(membership) = self.membership.as_ref().filter(|_| !self.said.is_empty()) {
+        if let Some(membership) = self.membership.as_ref().filter(|_| !self.last_reason.is_empty()) {
             membership.set_waiting(None);
         }
-        self.said.clear();
+        self.last_reason.clear();
     }
 }
 
@@ -289,11 +295,11 @@ impl Drop for Call {
     }
 }
 
-async fn judge(ask: &Ask, roster: &Arc<Roster>) -> Result<Verdict, Refusal> {
-    let (ask, roster) = (ask.clone(), roster.clone());
-    blocking(move || ask.judge(&roster)).await
+async fn evaluate(barrier: &Barrier, state: &Arc<GroupState>) -> Result<Outcome, CallError> {
+    let (barrier, state) = (barrier.clone(), state.clone());
+    blocking(move || barrier.evaluate(&state)).await
 }
 
-fn gone() -> Refusal {
-    Code::Gone.because("the calling pod has been deleted")
+fn gone() -> CallError {
+    ErrorCode::Gone.because("the calling pod has been deleted")
 }

@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::barrier::{Ask, Rule};
-use super::member::Member;
-use super::roster::{Roster, Seat};
-use super::{Code, Refusal};
+use super::barrier::{Barrier, BarrierMode};
+use super::member::GroupMember;
+use super::state::{GroupState, RankState};
+use super::{CallError, ErrorCode};
 use crate::cluster::pods::Stage;
-use crate::workloads::{Job, Place};
+use crate::workloads::{JobAttempt, Placement};
 
 /// The most causes in one line, and the most runs of ranks for each.
 const SHOWN: usize = 6;
@@ -16,72 +16,71 @@ const SHOWN: usize = 6;
 const QUOTED: usize = 160;
 
 /// Such as "6 of 8; rank 3 held by scheduling gate kueue.x-k8s.io/topology; rank 5 unschedulable".
-pub fn progress(roster: &Roster, ask: &Ask, present: &[(u32, Arc<Member>)]) -> String {
-    let size = roster.size.map_or(roster.seats.len(), |size| size as usize);
-    let mut parts = vec![match ask.rule {
-        Rule::AtLeast(min) if roster.size.is_none() => format!("{} of at least {min}", present.len()),
-        Rule::AtLeast(min) => format!("{} of {size}, and {min} are needed", present.len()),
+pub fn progress(state: &GroupState, barrier: &Barrier, present: &[(u32, Arc<GroupMember>)]) -> String {
+    let size = state.size.map_or(state.ranks.len(), |size| size as usize);
+    let mut parts = vec![match barrier.mode {
+        BarrierMode::AtLeast(min) if state.size.is_none() => format!("{} of at least {min}", present.len()),
+        BarrierMode::AtLeast(min) => format!("{} of {size}, and {min} are needed", present.len()),
         _ => format!("{} of {size}", present.len()),
     }];
-    parts.extend(roster.spec.job().filter(|_| roster.layout.suspended).map(|job| format!("{job} is suspended")));
-    if ask.rule == Rule::All && roster.seats.len() > size {
-        parts
-            .push(format!("{} pods match, which is more than --size; narrow them with --selector", roster.seats.len()));
+    parts.extend(state.spec.job().filter(|_| state.layout.suspended).map(|job| format!("{job} is suspended")));
+    if barrier.mode == BarrierMode::All && state.ranks.len() > size {
+        parts.push(format!("{} pods match, which is more than --size; narrow them with --selector", state.ranks.len()));
     }
     let mut causes: HashMap<String, Vec<u32>> = HashMap::new();
-    for (rank, seat) in (0..).zip(&roster.seats) {
+    for (rank, rank_state) in (0..).zip(&state.ranks) {
         if present.binary_search_by_key(&rank, |(rank, _)| *rank).is_err() {
-            causes.entry(cause(seat, &ask.planes)).or_default().push(rank);
+            causes.entry(cause(rank_state, &barrier.planes)).or_default().push(rank);
         }
     }
     let mut causes: Vec<_> = causes.into_iter().collect();
     causes.sort_unstable_by_key(|(_, ranks)| ranks.first().copied());
-    parts.extend(causes.iter().take(SHOWN).map(|(cause, held)| format!("{} {cause}", ranks(held))));
+    parts.extend(causes.iter().take(SHOWN).map(|(cause, blocked)| format!("{} {cause}", ranks(blocked))));
     let others: usize = causes.iter().skip(SHOWN).map(|(_, ranks)| ranks.len()).sum();
     parts.extend((others > 0).then(|| format!("and {others} more")));
     parts.join("; ")
 }
 
 /// Why the caller itself is no part of the group, if it is not.
-pub fn unplaced(roster: &Roster, caller: &Member, place: Place) -> Option<String> {
-    let job = roster.spec.job().map_or("the group".into(), ToString::to_string);
-    match place {
-        _ if caller.terminating && roster.layout.suspended => Some(format!("{job} is suspended")),
+pub fn why_excluded(state: &GroupState, caller: &GroupMember, placement: Placement) -> Option<String> {
+    let job = state.spec.job().map_or("the group".into(), ToString::to_string);
+    match placement {
+        _ if caller.terminating && state.layout.suspended => Some(format!("{job} is suspended")),
         _ if caller.terminating => Some("this pod is terminating".into()),
-        Place::Rank(_) | Place::Onlooker => None,
-        Place::Superseded => Some(format!("this pod is not of the present attempt of {job}")),
-        Place::Nowhere => Some(format!("{job} has no rank for this pod")),
+        Placement::Rank(_) | Placement::Unranked => None,
+        Placement::Superseded => Some(format!("this pod is not of the present attempt of {job}")),
+        Placement::OutOfRange => Some(format!("{job} has no rank for this pod")),
     }
 }
 
-pub fn no_size(roster: &Roster, caller: &Member) -> Refusal {
-    Code::NoRank.because(format!(
+pub fn no_size(state: &GroupState, caller: &GroupMember) -> CallError {
+    ErrorCode::NoRank.because(format!(
         "the size of group {} is unknown: no owner of pod {} counts the pods that this call selects. \
          Pass --size or --min",
-        roster.spec.name(),
+        state.spec.name(),
         caller.name,
     ))
 }
 
-pub fn impossible(roster: &Roster, job: &Job, task: &str, held: &[u32]) -> Refusal {
-    let order = roster.layout.order.unwrap_or("its pods start in turn. Start them together");
-    let narrow = job.framework.task_label.filter(|_| roster.layout.roles.iter().any(|role| !role.after.is_empty()));
+pub fn impossible(state: &GroupState, job: &JobAttempt, task: &str, blocked: &[u32]) -> CallError {
+    let order = state.layout.order_fix.unwrap_or("its pods start in turn. Start them together");
+    let narrow = job.framework.task_label.filter(|_| state.layout.tasks.iter().any(|task| !task.depends_on.is_empty()));
     let narrow = narrow.map(|label| format!("--selector {label}={task}, ")).unwrap_or_default();
-    Code::Impossible.because(format!(
+    ErrorCode::Impossible.because(format!(
         "the barrier can never open: {} cannot start while this pod waits. In {job}, {order}, \
          or pass {narrow}--min or --no-barrier",
-        ranks(held),
+        ranks(blocked),
     ))
 }
 
-fn cause(seat: &Seat, planes: &[String]) -> String {
-    match seat {
-        Seat::Empty => "without a pod".into(),
-        Seat::Terminating(_) => "terminating, and not replaced yet".into(),
-        Seat::Contested(one, two) => format!("claimed by both {} and {}", one.name, two.name),
-        Seat::Finished(pod) if pod.stage == Stage::Failed => "failed, and not replaced yet".into(),
-        Seat::Finished(_) => "finished without this membership".into(),
-        Seat::Unlisted(pod) | Seat::Live(pod) => match (&pod.stage, &pod.record, pod.lacks(planes)) {
+fn cause(rank_state: &RankState, planes: &[String]) -> String {
+    match rank_state {
+        RankState::Empty => "without a pod".into(),
+        RankState::Terminating(_) => "terminating, and not replaced yet".into(),
+        RankState::Conflict(one, two) => format!("claimed by both {} and {}", one.name, two.name),
+        RankState::Finished(pod) if pod.stage == Stage::Failed => "failed, and not replaced yet".into(),
+        RankState::Finished(_) => "finished without this membership".into(),
+        RankState::Unlisted(pod) | RankState::Live(pod) => match (&pod.stage, &pod.record, pod.missing_plane(planes)) {
             (Stage::Gated(gates), ..) => format!("held by scheduling gate {}", gates.join(" and ")),
             (Stage::Unschedulable(why), ..) if why.is_empty() => "unschedulable".into(),
             (Stage::Unschedulable(why), ..) => format!("unschedulable ({})", first_sentence(why)),

@@ -10,13 +10,24 @@ use std::path::Path;
 use anyhow::Context;
 
 use super::{Peer, Table};
-use crate::workloads::VOLCANO;
+use crate::workloads;
 
 /// Linux refuses to start a program that has a longer environment variable.
 const LONGEST_VARIABLE: usize = 128 * 1024 - 256;
 
-/// Each file's name and text, with `peers.json` last. `slots` overrides the table's.
-pub fn render(table: &Table, slots: Option<u32>) -> anyhow::Result<Vec<(String, String)>> {
+/// Replaces the files in `folder` with those of `table`. `slots` overrides the table's.
+pub fn save(folder: &Path, table: &Table, slots: Option<u32>) -> anyhow::Result<()> {
+    write(folder, &render(table, slots)?)
+}
+
+/// The planes that the files in `folder` were written for, if it has any.
+pub fn saved_planes(folder: &Path) -> Vec<String> {
+    let read = || serde_json::from_slice::<Table>(&std::fs::read(folder.join("peers.json")).ok()?).ok();
+    read().map(|table| table.planes).unwrap_or_default()
+}
+
+/// Each file's name and text, with `peers.json` last.
+pub(super) fn render(table: &Table, slots: Option<u32>) -> anyhow::Result<Vec<(String, String)>> {
     let peers = table.peers.iter().map(|peer| Ok((peer, address(table, peer)?)));
     let peers = peers.collect::<anyhow::Result<Vec<_>>>()?;
     let machines = machines(&peers, slots.or(table.slots).unwrap_or(1));
@@ -26,14 +37,14 @@ pub fn render(table: &Table, slots: Option<u32>) -> anyhow::Result<Vec<(String, 
         ("hostfile.hydra".into(), machines.iter().map(|(ip, slots)| format!("{ip}:{slots}\n")).collect()),
     ];
     let mut variables = variables(table, &peers);
-    for task in table.tasks.iter().filter(|_| table.framework.as_deref() == Some(VOLCANO.name)) {
-        let members = peers.iter().filter(|(peer, _)| peer.task.as_ref() == Some(task));
-        let members: Vec<String> = members.map(|(_, ip)| ip.to_string()).collect();
-        // Volcano writes `_` for `-`. Doing so for every other sign keeps the name a file's and a variable's.
-        let name = task.replace(|letter: char| !letter.is_ascii_alphanumeric(), "_");
-        files.push((format!("{name}.host"), members.join("\n")));
-        variables.push((format!("VC_{}_HOSTS", name.to_uppercase()), members.join(",")));
-        variables.push((format!("VC_{}_NUM", name.to_uppercase()), members.len().to_string()));
+    if let Some(framework) = table.framework.as_deref().and_then(workloads::framework_named) {
+        for task in &table.tasks {
+            let members = peers.iter().filter(|(peer, _)| peer.task.as_ref() == Some(task));
+            let addresses: Vec<String> = members.map(|(_, ip)| ip.to_string()).collect();
+            let output = (framework.task_output)(task, &addresses);
+            files.extend(output.files);
+            variables.extend(output.variables);
+        }
     }
     let exports = variables.iter().filter(|(_, value)| value.len() <= LONGEST_VARIABLE);
     files.push(("env".into(), exports.map(|(name, value)| format!("export {name}={}\n", quote(value))).collect()));
@@ -48,7 +59,7 @@ pub fn check_writable(folder: &Path) -> anyhow::Result<()> {
 }
 
 /// Writes every file in full under another name, and only then renames each into place, in order.
-pub fn write(folder: &Path, files: &[(String, String)]) -> anyhow::Result<()> {
+pub(super) fn write(folder: &Path, files: &[(String, String)]) -> anyhow::Result<()> {
     let failed = |name: &str| format!("cannot write {}", folder.join(name).display());
     let stage = |name: &str, text: &str| {
         // The one way left for a rename to fail half-way through.

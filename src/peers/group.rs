@@ -1,4 +1,4 @@
-//! One group's watches, and the roster that all its local callers share.
+//! One group's watches, and the state that all its local callers share.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,39 +6,40 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
-use super::Refusal;
-use super::member::Member;
-use super::roster::{Roster, Seen, Workers};
-use super::spec::Spec;
+use super::CallError;
+use super::member::GroupMember;
+use super::spec::GroupSpec;
+use super::state::{GroupState, Observed};
 use crate::blocking::blocking;
+use crate::cluster::owners::Owner;
 use crate::cluster::services::Slice;
 use crate::cluster::{Cluster, Snapshot, Watched};
-use crate::workloads::{Layout, STATEFULSET};
+use crate::workloads::Layout;
 
-/// The rest after each roster, for every 100 pods in it. Events that come meanwhile are handled together, so a start
+/// The pause after each new state, for every 100 pods in it. Events that come meanwhile are handled together, so a start
 /// of n pods costs a fixed share of one core, not n times n.
-const REST: Duration = Duration::from_millis(1);
+const MIN_INTERVAL: Duration = Duration::from_millis(1);
 
 /// One attempt of one job. Its watches end when it is dropped.
 pub struct Group {
-    pub spec: Arc<Spec>,
-    pub view: watch::Receiver<View>,
+    pub spec: Arc<GroupSpec>,
+    pub view: watch::Receiver<GroupView>,
     task: JoinHandle<()>,
 }
 
 /// The newest state of a group.
 #[derive(Clone, Debug, Default)]
-pub struct View {
+pub struct GroupView {
     /// Missing until every watch has listed.
-    pub roster: Option<Result<Arc<Roster>, Refusal>>,
-    /// Why the roster is missing, or may be stale.
-    pub trouble: Option<String>,
+    pub state: Option<Result<Arc<GroupState>, CallError>>,
+    /// Why the state is missing, or may be stale.
+    pub watch_error: Option<String>,
 }
 
 impl Group {
-    pub fn start(cluster: &Cluster, spec: Spec) -> Self {
+    pub fn start(cluster: &Cluster, spec: GroupSpec) -> Self {
         let spec = Arc::new(spec);
-        let (sender, view) = watch::channel(View::default());
+        let (sender, view) = watch::channel(GroupView::default());
         let task = tokio::spawn(Watches::start(cluster, &spec).publish(spec.clone(), sender));
         Self { spec, view, task }
     }
@@ -51,81 +52,88 @@ impl Drop for Group {
 }
 
 struct Watches {
-    pods: Feed<Member>,
-    slices: Feed<Slice>,
-    owner: Feed<Layout>,
-    workers: Feed<Workers>,
+    pods: OptionalWatch<GroupMember>,
+    slices: OptionalWatch<Slice>,
+    owner: OptionalWatch<Layout>,
+    subgroup_owner: OptionalWatch<Owner>,
 }
 
 impl Watches {
-    fn start(cluster: &Cluster, spec: &Arc<Spec>) -> Self {
+    fn start(cluster: &Cluster, spec: &Arc<GroupSpec>) -> Self {
         let (namespace, for_pods, for_owner) = (&spec.namespace, spec.clone(), spec.clone());
         let pods = cluster.watch_selected_pods(namespace, &spec.selector.to_string(), move |pod| for_pods.member(pod));
         let owner = spec.watched_job().map(|job| {
-            cluster.watch_owner(job.framework.owner, namespace, &job.claim.name, move |it| for_owner.layout(&it))
+            cluster.watch_owner(job.framework.owner, namespace, &job.id.name, move |it| for_owner.layout(&it))
         });
-        let workers = spec.part().map(|part| {
-            cluster.watch_owner(STATEFULSET.owner, namespace, &part.leader, |set| Workers {
-                uid: set.uid,
-                leader: set.controller.unwrap_or_default().uid,
-            })
+        let subgroup_owner = spec.subgroup_owner().map(|(subgroup, owner)| {
+            // Without its body, a change of its status wakes nobody.
+            let without_body = |it| Owner { body: serde_json::Value::Null, ..it };
+            cluster.watch_owner(owner.resource, namespace, &subgroup.owner, without_body)
         });
         Self {
-            pods: Feed::new("pods", Some(pods)),
-            slices: Feed::new("EndpointSlices", Some(cluster.watch_slices(namespace, &spec.service))),
-            owner: Feed::new("owner", owner),
-            workers: Feed::new("workers' StatefulSet", workers),
+            pods: OptionalWatch::new("pods", Some(pods)),
+            slices: OptionalWatch::new("EndpointSlices", Some(cluster.watch_slices(namespace, &spec.service))),
+            owner: OptionalWatch::new("owner", owner),
+            subgroup_owner: OptionalWatch::new(
+                spec.subgroup_owner().map_or("", |(_, owner)| owner.title),
+                subgroup_owner,
+            ),
         }
     }
 
-    async fn publish(mut self, spec: Arc<Spec>, views: watch::Sender<View>) {
+    async fn publish(mut self, spec: Arc<GroupSpec>, views: watch::Sender<GroupView>) {
         loop {
-            let (mut trouble, mut hundreds) = (None, 0);
-            let roster = match self.read(&spec, &mut trouble) {
-                Some(seen) => {
-                    hundreds = (seen.pods.len() / 100) as u32;
+            let (mut watch_error, mut hundreds) = (None, 0);
+            let state = match self.read(&spec, &mut watch_error) {
+                Some(observed) => {
+                    hundreds = (observed.pods.len() / 100) as u32;
                     let spec = spec.clone();
-                    Some(blocking(move || Roster::new(spec, seen).map(Arc::new)).await)
+                    Some(blocking(move || GroupState::new(spec, observed).map(Arc::new)).await)
                 }
                 None => None,
             };
-            views.send_replace(View { roster, trouble });
+            views.send_replace(GroupView { state, watch_error });
             if hundreds > 0 {
-                tokio::time::sleep(REST * hundreds).await;
+                tokio::time::sleep(MIN_INTERVAL * hundreds).await;
             }
             tokio::select! {
                 () = self.pods.changed() => {}
                 () = self.slices.changed() => {}
                 () = self.owner.changed() => {}
-                () = self.workers.changed() => {}
+                () = self.subgroup_owner.changed() => {}
             }
         }
     }
 
-    fn read(&mut self, spec: &Spec, trouble: &mut Option<String>) -> Option<Seen> {
-        let (pods, slices) = (self.pods.read(trouble), self.slices.read(trouble));
-        let (mut unreadable, workers) = (None, self.workers.read(trouble));
+    fn read(&mut self, spec: &GroupSpec, watch_error: &mut Option<String>) -> Option<Observed> {
+        let (pods, slices) = (self.pods.read(watch_error), self.slices.read(watch_error));
+        let (mut unreadable, subgroup_owner) = (None, self.subgroup_owner.read(watch_error));
         let owner = match spec.job() {
-            Some(_) => self.owner.read(trouble),
+            Some(_) => self.owner.read(watch_error),
             // Flags are the way round an owner that cannot be read.
             None => self.owner.read(&mut unreadable).or_else(|| unreadable.map(|_| Vec::new())),
         };
         let layout = owner?.pop();
         if let (Some(job), None) = (spec.job(), &layout) {
-            trouble.get_or_insert(format!("{job} does not exist; without it, pass --rank-label and --size"));
+            watch_error.get_or_insert(format!("{job} does not exist; without it, pass --rank-label and --size"));
             return None;
         }
-        Some(Seen { pods: pods?, slices: slices?, layout: layout.unwrap_or_default(), workers: workers?.pop() })
+        Some(Observed {
+            pods: pods?,
+            slices: slices?,
+            layout: layout.unwrap_or_default(),
+            subgroup_owner: subgroup_owner?.pop(),
+        })
     }
 }
 
 /// A watch that a group may or may not need.
-struct Feed<T> {
+struct OptionalWatch<T> {
     what: &'static str,
     watch: Option<(Watched<T>, watch::Receiver<Snapshot<T>>)>,
 }
 
-impl<T> Feed<T> {
+impl<T> OptionalWatch<T> {
     fn new(what: &'static str, watched: Option<Watched<T>>) -> Self {
         let watch = watched.map(|watched| {
             let snapshots = watched.subscribe();
@@ -135,11 +143,11 @@ impl<T> Feed<T> {
     }
 
     /// Its objects, once it has listed them.
-    fn read(&mut self, trouble: &mut Option<String>) -> Option<Vec<Arc<T>>> {
+    fn read(&mut self, watch_error: &mut Option<String>) -> Option<Vec<Arc<T>>> {
         let Some((_, snapshots)) = &mut self.watch else { return Some(Vec::new()) };
         let snapshot = snapshots.borrow_and_update();
         if let Some(error) = &snapshot.error {
-            trouble.get_or_insert(format!("cannot watch the group's {} at the API server: {error}", self.what));
+            watch_error.get_or_insert(format!("cannot watch the group's {} at the API server: {error}", self.what));
         }
         snapshot.listed.then(|| snapshot.items.values().cloned().collect())
     }

@@ -8,7 +8,7 @@ use crate::workloads::Position;
 
 /// A pod that the group's selector picks, of the caller's job and attempt.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Member {
+pub struct GroupMember {
     pub uid: String,
     pub name: String,
     pub host: String,
@@ -26,7 +26,7 @@ pub struct Member {
     pub record: Option<PodRecord>,
 }
 
-impl Member {
+impl GroupMember {
     pub fn new(pod: Pod, position: Option<Position>) -> Self {
         let record = PodRecord::of(&pod);
         let hostname = pod.hostname.unwrap_or_else(|| pod.name.clone());
@@ -52,7 +52,7 @@ impl Member {
     }
 
     /// The first of `planes` that it has not recorded.
-    pub fn lacks<'a>(&self, planes: &'a [String]) -> Option<&'a String> {
+    pub fn missing_plane<'a>(&self, planes: &'a [String]) -> Option<&'a String> {
         planes.iter().find(|plane| !self.record.as_ref().is_some_and(|record| record.planes.contains_key(*plane)))
     }
 

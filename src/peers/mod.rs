@@ -1,28 +1,28 @@
 //! Groups of pods: who belongs, who is missing, and when they may start.
 //!
-//! A call becomes a `spec::Spec`, which names a group. The `group` watches the API and turns what it sees into a
-//! `roster`. The `barrier` judges a roster for one caller, and `call` acts on the verdict. `frameworks`, `spec`,
-//! `roster` and `barrier` are pure.
+//! A `call` becomes a `spec`, which names a group. The `group` watches the API and turns what it sees into a `state`.
+//! The `barrier` evaluates that state for one caller, and the call acts on the outcome, with `pod_setup` for the
+//! caller's own NICs. `spec`, `state` and `barrier` are pure.
 
 mod barrier;
 mod call;
-mod enrol;
 mod explain;
 pub mod files;
 mod group;
-mod local;
+mod local_groups;
 mod member;
+mod pod_setup;
 mod request;
-mod roster;
 mod selector;
 mod spec;
+mod state;
 mod table;
 #[cfg(test)]
 mod tests;
 
 pub use call::{Call, Peers};
-pub use local::{GroupStatus, Groups};
-pub use request::{Code, Event, Refusal, Request};
+pub use local_groups::{GroupStatus, Groups};
+pub use request::{CallError, CallEvent, ErrorCode, GroupRequest};
 pub use table::{Peer, Table};
 
 /// The most ranks that a group may have.

@@ -13,7 +13,7 @@ const MAX_PLANES: usize = 64;
 /// Which group a pod means, and what it needs of it. Nothing in here says who the caller is.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
-pub struct Request {
+pub struct GroupRequest {
     /// The Service that selects the group, if not the pod's `spec.subdomain`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub service: Option<String>,
@@ -40,7 +40,7 @@ pub struct Request {
 /// One line of a streamed answer.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "camelCase")]
-pub enum Event {
+pub enum CallEvent {
     /// The call goes on.
     Waiting {
         /// What it waits for.
@@ -52,7 +52,7 @@ pub enum Event {
         table: Box<Table>,
     },
     /// The call has failed.
-    Refused(Refusal),
+    Refused(CallError),
     /// Something that a later release added.
     #[serde(other)]
     Unknown,
@@ -61,9 +61,9 @@ pub enum Event {
 /// Why a call failed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[error("{message}")]
-pub struct Refusal {
+pub struct CallError {
     /// The kind of cause, for programs.
-    pub code: Code,
+    pub code: ErrorCode,
     /// The cause and the fix, for people.
     pub message: String,
 }
@@ -71,7 +71,7 @@ pub struct Refusal {
 /// The kinds of refusal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Code {
+pub enum ErrorCode {
     /// The request is malformed.
     BadRequest,
     /// There is no such route.
@@ -101,23 +101,23 @@ pub enum Code {
     Unknown,
 }
 
-impl Code {
+impl ErrorCode {
     /// A refusal of this kind.
-    pub fn because(self, message: impl Into<String>) -> Refusal {
-        Refusal { code: self, message: message.into() }
+    pub fn because(self, message: impl Into<String>) -> CallError {
+        CallError { code: self, message: message.into() }
     }
 }
 
-impl From<NicError> for Refusal {
+impl From<NicError> for CallError {
     fn from(error: NicError) -> Self {
-        Code::Plane.because(error.to_string())
+        ErrorCode::Plane.because(error.to_string())
     }
 }
 
-impl Request {
+impl GroupRequest {
     /// Refuses what is wrong in any cluster. Names end up in API paths, so they are checked to the letter.
-    pub fn validate(&self) -> Result<(), Refusal> {
-        let bad = |message: String| Err(Code::BadRequest.because(message));
+    pub fn validate(&self) -> Result<(), CallError> {
+        let bad = |message: String| Err(ErrorCode::BadRequest.because(message));
         if let Some(service) = self.service.as_deref().filter(|name| !is_dns_label(name)) {
             return bad(format!("{service:?} is not a Service name; give the bare name of one in the pod's namespace"));
         }
@@ -136,13 +136,13 @@ impl Request {
             (Some(_), _) if self.no_barrier => bad("--min and --no-barrier exclude each other".into()),
             (Some(min), Some(size)) if min > size => bad(format!("--min {min} is more than --size {size}")),
             _ if self.planes.len() > MAX_PLANES => {
-                Err(Code::TooLarge.because(format!("a call may name at most {MAX_PLANES} planes")))
+                Err(ErrorCode::TooLarge.because(format!("a call may name at most {MAX_PLANES} planes")))
             }
             _ => Ok(()),
         }
     }
 }
 
-pub(super) fn too_large(size: u64) -> Refusal {
-    Code::TooLarge.because(format!("a group may have at most {MAX_GROUP_SIZE} ranks, and this one has {size}"))
+pub(super) fn too_large(size: u64) -> CallError {
+    ErrorCode::TooLarge.because(format!("a group may have at most {MAX_GROUP_SIZE} ranks, and this one has {size}"))
 }

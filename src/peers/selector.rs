@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use super::{Code, Refusal};
+use super::{CallError, ErrorCode};
 
 /// Terms that must all hold.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -18,7 +18,7 @@ struct Term {
 }
 
 impl Selector {
-    pub fn parse(text: &str) -> Result<Self, Refusal> {
+    pub fn parse(text: &str) -> Result<Self, CallError> {
         let mut in_set = false;
         let terms = text.split(|letter| {
             in_set = letter == '(' || (in_set && letter != ')');
@@ -26,7 +26,8 @@ impl Selector {
         });
         let terms = terms.map(str::trim).filter(|term| !term.is_empty()).map(|term| {
             let hint = "write terms such as a=b, a!=b, a in (b,c), a or !a";
-            Term::parse(term).ok_or_else(|| Code::BadRequest.because(format!("cannot read selector {term:?}; {hint}")))
+            Term::parse(term)
+                .ok_or_else(|| ErrorCode::BadRequest.because(format!("cannot read selector {term:?}; {hint}")))
         });
         Ok(Self(terms.collect::<Result<_, _>>()?))
     }

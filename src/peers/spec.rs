@@ -2,22 +2,22 @@
 
 use std::collections::BTreeMap;
 
-use super::member::Member;
+use super::member::GroupMember;
 use super::selector::Selector;
-use super::{Code, Refusal, Request};
+use super::{CallError, ErrorCode, GroupRequest};
 use crate::cluster::owners::Owner;
 use crate::cluster::pods::Pod;
-use crate::workloads::{Job, Layout, Part, Position};
+use crate::workloads::{JobAttempt, Layout, Position, Subgroup, SubgroupOwner};
 
 /// Names one group. Local pods whose calls come to the same spec share one set of watches.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Spec {
+pub struct GroupSpec {
     pub namespace: String,
     pub service: String,
     /// The Service's selector, narrowed by the call's and by the framework.
     pub selector: Selector,
     /// The caller's job, if a framework knows it. Its other attempts are left out under any ranking.
-    job: Option<Job>,
+    job: Option<JobAttempt>,
     pub ranking: Ranking,
     /// The size that the call gave.
     pub size: Option<u32>,
@@ -33,17 +33,18 @@ pub enum Ranking {
     Name,
 }
 
-impl Spec {
+impl GroupSpec {
     /// The group that `pod` means by `request`, given what `service` selects.
     pub fn new(
         pod: &Pod,
-        request: &Request,
+        request: &GroupRequest,
         service: &str,
         selects: &BTreeMap<String, String>,
-    ) -> Result<Self, Refusal> {
+    ) -> Result<Self, CallError> {
         let (namespace, name) = (&pod.namespace, &pod.name);
         let not_selected = |why: String| {
-            Err(Code::NotSelected.because(format!("Service {namespace}/{service} does not select pod {name}: {why}")))
+            Err(ErrorCode::NotSelected
+                .because(format!("Service {namespace}/{service} does not select pod {name}: {why}")))
         };
         if selects.is_empty() {
             return not_selected("it has no selector".into());
@@ -53,17 +54,19 @@ impl Spec {
         }
         let narrow = Selector::parse(request.selector.as_deref().unwrap_or_default())?;
         if !narrow.matches(&pod.labels) {
-            return Err(Code::NotSelected.because(format!("--selector {narrow} does not select pod {name} itself")));
+            return Err(
+                ErrorCode::NotSelected.because(format!("--selector {narrow} does not select pod {name} itself"))
+            );
         }
-        let job = Job::of(pod);
+        let job = JobAttempt::of(pod);
         let ranking = match (&request.rank_label, &job) {
             (Some(label), _) => Ranking::Label(label.clone()),
             // Whole tasks can be counted in the owner. What any other selector leaves cannot.
             (None, Some(job)) if narrow.is_only_about(job.framework.task_label) => Ranking::Framework,
             (None, _) => Ranking::Name,
         };
-        let part = job.as_ref().and_then(|job| job.claim.part.as_ref()).filter(|_| ranking == Ranking::Framework);
-        let selector = narrow.and(selects).and(part.map(|part| part.label.clone()));
+        let subgroup = job.as_ref().and_then(|job| job.id.subgroup.as_ref()).filter(|_| ranking == Ranking::Framework);
+        let selector = narrow.and(selects).and(subgroup.map(|subgroup| (subgroup.label, &subgroup.value)));
         let (namespace, service) = (namespace.clone(), service.to_owned());
         let spec = Self { namespace, service, selector, job, ranking, size: request.size };
         spec.check_rank(pod)?;
@@ -71,49 +74,50 @@ impl Spec {
     }
 
     /// The job whose owner gives the ranks and the size.
-    pub fn job(&self) -> Option<&Job> {
+    pub fn job(&self) -> Option<&JobAttempt> {
         self.job.as_ref().filter(|_| self.ranking == Ranking::Framework)
     }
 
     /// The job whose owner is watched: for the ranks, or else for its restarts alone.
-    pub fn watched_job(&self) -> Option<&Job> {
-        self.job().or(self.job.as_ref().filter(|job| job.owner_counts_restarts()))
+    pub fn watched_job(&self) -> Option<&JobAttempt> {
+        self.job().or(self.job.as_ref().filter(|job| job.framework.owner_counts_restarts))
     }
 
-    /// The caller's group in a LeaderWorkerSet, under any ranking.
-    pub fn part(&self) -> Option<&Part> {
-        self.job.as_ref()?.claim.part.as_ref()
+    /// The caller's subgroup under any ranking, if a second owner tells its attempts apart.
+    pub fn subgroup_owner(&self) -> Option<(&Subgroup, &'static SubgroupOwner)> {
+        let job = self.job.as_ref()?;
+        job.id.subgroup.as_ref().zip(job.framework.subgroup_owner.as_ref())
     }
 
     /// Whether another job has adopted `pod` since it asked for this group. An orphan still waits for that.
     pub fn is_outdated_for(&self, pod: &Pod) -> bool {
-        Job::of(pod).is_some_and(|job| Some(&job) != self.job.as_ref())
+        JobAttempt::of(pod).is_some_and(|job| Some(&job) != self.job.as_ref())
     }
 
     /// The group's name in `peers.json`.
     pub fn name(&self) -> String {
-        match self.job().and_then(|job| job.claim.part.as_ref()) {
-            Some(part) => format!("{}/{}/{}", self.namespace, self.service, part.label.1),
+        match self.job().and_then(|job| job.id.subgroup.as_ref()) {
+            Some(subgroup) => format!("{}/{}/{}", self.namespace, self.service, subgroup.value),
             None => format!("{}/{}", self.namespace, self.service),
         }
     }
 
     /// What the group keeps of a pod that its selector picked, if that pod is one of its own.
-    pub fn member(&self, pod: Pod) -> Option<Member> {
+    pub fn member(&self, pod: Pod) -> Option<GroupMember> {
         let belongs = match self.job() {
             Some(job) => job.includes(&pod),
             None => !self.job.as_ref().is_some_and(|job| job.is_other_attempt(&pod)),
         };
         let position = self.position(&pod);
         let in_job = self.job.as_ref().filter(|job| job.is_same_group(&pod)).and_then(|job| job.position(&pod));
-        belongs.then(|| Member { in_job, ..Member::new(pod, position) })
+        belongs.then(|| GroupMember { in_job, ..GroupMember::new(pod, position) })
     }
 
     /// The part of the owner's job that the selector leaves.
     pub fn layout(&self, owner: &Owner) -> Layout {
         let Some(job) = self.watched_job() else { return Layout::default() };
         let mut layout = job.layout(owner);
-        // The roster refuses a job with too many tasks.
+        // `GroupState` refuses a job with too many tasks.
         if let (Some(label), Ranking::Framework, Ok(())) =
             (job.framework.task_label, &self.ranking, layout.check_tasks())
         {
@@ -130,13 +134,13 @@ impl Spec {
         }
     }
 
-    fn check_rank(&self, pod: &Pod) -> Result<(), Refusal> {
+    fn check_rank(&self, pod: &Pod) -> Result<(), CallError> {
         let lack = match (&self.ranking, self.job()) {
             _ if self.position(pod).is_some() => return Ok(()),
             (Ranking::Label(label), _) => format!("its label {label} is missing or not a number"),
             (_, Some(job)) => format!("it lacks the index labels of {job}; pass --rank-label and --size"),
             _ => return Ok(()),
         };
-        Err(Code::NoRank.because(format!("pod {} has no rank: {lack}", pod.name)))
+        Err(ErrorCode::NoRank.because(format!("pod {} has no rank: {lack}", pod.name)))
     }
 }

@@ -11,11 +11,11 @@ use crate::nic::Nics;
 pub struct Table {
     /// The format's version. Fields may be added without a new one.
     pub version: u32,
-    /// `NAMESPACE/SERVICE`, and then the group's index in a LeaderWorkerSet.
+    /// `NAMESPACE/SERVICE`, and then the group's index if its owner describes several groups.
     pub group: String,
     /// The number of ranks, present or not.
     pub size: u32,
-    /// The caller's rank. An MPI launcher that is no worker has none.
+    /// The caller's rank. A pod that only launches the others may have none.
     pub rank: Option<u32>,
     /// The same for all who see the same membership.
     pub digest: String,

@@ -16,7 +16,7 @@ use crate::node::links::Links;
 use crate::protocol::node::Node;
 
 /// The least time between two writes. Every write of a Node is sent to all who watch Nodes.
-const REST: Duration = Duration::from_secs(1);
+const MIN_INTERVAL: Duration = Duration::from_secs(1);
 /// The pause before a failed write is tried again.
 const RETRY: Duration = Duration::from_secs(5);
 /// What the name of each plane's condition starts with.
@@ -28,29 +28,29 @@ pub async fn publish(
     mut nodes: watch::Receiver<Snapshot<OwnNode>>,
     mut kubelet: KubeletHealth,
     mut links: watch::Receiver<Option<Links>>,
-    mut refusal: watch::Receiver<ConfigError>,
+    mut config_error: watch::Receiver<ConfigError>,
 ) {
     let mut failing = false;
     loop {
         let own = nodes.borrow_and_update().items.values().next().cloned();
         let (health, found) = (kubelet.borrow_and_update().clone(), links.borrow_and_update().clone());
-        let refused = refusal.borrow_and_update().clone();
+        let invalid = config_error.borrow_and_update().clone();
         if let (Some(own), Some(found)) = (own, found) {
-            let wanted = wanted(&own.node, &health, &refused, &found);
+            let wanted = wanted(&own.node, &health, &invalid, &found);
             let result = write(&events, &own, &wanted).await;
             if let (Err(error), false) = (&result, failing) {
                 tracing::warn!("{error}");
             }
             failing = result.is_err();
             if !matches!(result, Ok(false)) {
-                tokio::time::sleep(REST).await;
+                tokio::time::sleep(MIN_INTERVAL).await;
             }
         }
         tokio::select! {
             Ok(()) = nodes.changed() => {}
             Ok(()) = kubelet.changed() => {}
             Ok(()) = links.changed() => {}
-            Ok(()) = refusal.changed() => {}
+            Ok(()) = config_error.changed() => {}
             () = tokio::time::sleep(RETRY), if failing => {}
             else => return,
         }
@@ -63,9 +63,9 @@ async fn write(events: &EventRecorder, own: &OwnNode, wanted: &[Condition]) -> R
     let gone = of_planes.filter(|old| wanted.iter().all(|new| new.kind != old.kind));
     let gone: Vec<_> = gone.map(|old| old.kind.clone()).collect();
     let wrote = events.cluster.set_conditions(own, wanted, &gone).await?;
-    let is_news =
+    let is_newly_invalid =
         |it: &&Condition| it.kind == "belay.dev/Config" && it.status == Some(false) && !own.conditions.contains(it);
-    if let Some(broken) = wanted.iter().find(is_news) {
+    if let Some(broken) = wanted.iter().find(is_newly_invalid) {
         let event = Event {
             namespace: None,
             name: events.node.to_string(),
@@ -81,7 +81,7 @@ async fn write(events: &EventRecorder, own: &OwnNode, wanted: &[Condition]) -> R
     Ok(wrote)
 }
 
-fn wanted(node: &Node, kubelet: &Result<(), String>, refusal: &ConfigError, links: &Links) -> Vec<Condition> {
+fn wanted(node: &Node, kubelet: &Result<(), String>, config_error: &ConfigError, links: &Links) -> Vec<Condition> {
     let unknown = |reason, message| Condition::unknown("ContainerRuntime", reason, message);
     let mut all = vec![
         match kubelet {
@@ -97,7 +97,7 @@ fn wanted(node: &Node, kubelet: &Result<(), String>, refusal: &ConfigError, link
         } else {
             unknown("NodeNotReady", "the Node is not Ready, and the kubelet does not blame the runtime")
         },
-        match refusal {
+        match config_error {
             None => Condition::new("Config", true, "Applied", "the config file is in force"),
             Some(cause) => Condition::new("Config", false, "Invalid", format!("the old config stays: {cause}")),
         },
@@ -112,7 +112,7 @@ fn wanted(node: &Node, kubelet: &Result<(), String>, refusal: &ConfigError, link
         }
     }));
     for condition in &mut all {
-        condition.message = events::bounded(&condition.message);
+        condition.message = events::truncate(&condition.message);
     }
     all
 }

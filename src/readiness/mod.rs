@@ -3,7 +3,5 @@
 //! Each part works from what is true now, so a restart or a lost write changes nothing.
 
 pub mod conditions;
-mod gate;
-mod nic_reconciler;
-pub mod pods;
+pub mod gate;
 pub mod ready_repair;

@@ -17,13 +17,13 @@ use crate::config::Config;
 use crate::node::events::EventRecorder;
 use crate::node::kubelet::KubeletHealth;
 
-/// How often the node and the kubelet are checked while any pod is stranded.
+/// How often the node and the kubelet are checked while any pod is stuck unready.
 const CHECK: Duration = Duration::from_secs(3);
 /// The reasons with which a kubelet holds a pod unready for its containers' sake.
 const KUBELET_REASONS: [&str; 5] =
     ["ContainersNotReady", "ContainersNotInitialized", "UnknownContainerStatuses", "PodCompleted", "PodFailed"];
 
-/// Runs until the agent ends. It makes no call while no pod is stranded.
+/// Runs until the agent ends. It makes no call while no pod is stuck unready.
 pub async fn repair(
     events: EventRecorder,
     config: watch::Receiver<Arc<Config>>,
@@ -31,21 +31,21 @@ pub async fn repair(
     kubelet: KubeletHealth,
     mut snapshots: watch::Receiver<Snapshot<Pod>>,
 ) {
-    let mut clocks = Clocks::default();
+    let mut timers = GraceTimers::default();
     loop {
-        let stranded: Vec<_> =
-            snapshots.borrow_and_update().items.values().filter(|pod| is_stranded(pod)).cloned().collect();
-        if stranded.is_empty() {
-            clocks = Clocks::default();
+        let stuck: Vec<_> =
+            snapshots.borrow_and_update().items.values().filter(|pod| is_stuck_unready(pod)).cloned().collect();
+        if stuck.is_empty() {
+            timers = GraceTimers::default();
             if snapshots.changed().await.is_err() {
                 return;
             }
             continue;
         }
-        let well = is_well(&events.cluster, &own_node, &kubelet).await;
+        let healthy = is_node_healthy(&events.cluster, &own_node, &kubelet).await;
         let grace = config.borrow().readiness.repair_after;
         let checked = Instant::now();
-        for pod in clocks.overdue(checked, grace, well, stranded) {
+        for pod in timers.overdue(checked, grace, healthy, stuck) {
             // The rest wait for a fresh check.
             if checked.elapsed() > CHECK {
                 break;
@@ -53,10 +53,10 @@ pub async fn repair(
             match mark_ready(&events, &pod, grace).await {
                 Err(error) if !matches!(error.failure, Failure::Conflict | Failure::NotFound) => {
                     tracing::warn!("{error}");
-                    clocks.since.remove(&pod.uid);
+                    timers.since.remove(&pod.uid);
                 }
                 Err(_) => {}
-                Ok(()) => drop(clocks.since.remove(&pod.uid)),
+                Ok(()) => drop(timers.since.remove(&pod.uid)),
             }
         }
         tokio::time::sleep(CHECK).await;
@@ -64,7 +64,7 @@ pub async fn repair(
 }
 
 /// Whether nothing but its `Ready` condition keeps the pod unready.
-fn is_stranded(pod: &Pod) -> bool {
+fn is_stuck_unready(pod: &Pod) -> bool {
     let readiness = &pod.readiness;
     let unexplained = readiness.unready.as_deref().is_some_and(|reason| !KUBELET_REASONS.contains(&reason));
     unexplained && readiness.containers_ready && readiness.gates_ready && !pod.terminating
@@ -73,7 +73,7 @@ fn is_stranded(pod: &Pod) -> bool {
 /// Decides on a fresh copy, and writes only if that is still the newest.
 async fn mark_ready(events: &EventRecorder, seen: &Pod, grace: Duration) -> Result<(), ApiError> {
     let (pod, version) = events.cluster.reread_pod(seen).await?;
-    if pod.uid == seen.uid && is_stranded(&pod) {
+    if pod.uid == seen.uid && is_stuck_unready(&pod) {
         events.cluster.mark_ready(&pod, version).await?;
         let message = format!(
             "Ready stayed False for {} though the node, the kubelet, the containers and the readiness gates were \
@@ -86,27 +86,31 @@ async fn mark_ready(events: &EventRecorder, seen: &Pod, grace: Duration) -> Resu
 }
 
 /// Whether the kubelet is healthy and the Node is Ready. After a partition a watch could be stale, so this asks.
-async fn is_well(cluster: &Cluster, own_node: &watch::Receiver<Snapshot<OwnNode>>, kubelet: &KubeletHealth) -> bool {
+async fn is_node_healthy(
+    cluster: &Cluster,
+    own_node: &watch::Receiver<Snapshot<OwnNode>>,
+    kubelet: &KubeletHealth,
+) -> bool {
     let Some(own) = own_node.borrow().items.values().find(|own| own.node.ready).cloned() else { return false };
     let healthy = kubelet.borrow().is_ok();
     healthy && matches!(cluster.node(&own.node.name).await, Ok(Some(node)) if node.ready)
 }
 
-/// For how long each pod has been stranded on a node that was well all the while. Pure.
+/// For how long each pod has been stuck unready on a node that was healthy all the while. Pure.
 #[derive(Default)]
-struct Clocks {
+struct GraceTimers {
     since: BTreeMap<String, Instant>,
 }
 
-impl Clocks {
-    fn overdue(&mut self, now: Instant, grace: Duration, well: bool, mut stranded: Vec<Arc<Pod>>) -> Vec<Arc<Pod>> {
+impl GraceTimers {
+    fn overdue(&mut self, now: Instant, grace: Duration, healthy: bool, mut stuck: Vec<Arc<Pod>>) -> Vec<Arc<Pod>> {
         let mut earlier = std::mem::take(&mut self.since);
-        if !well {
+        if !healthy {
             return Vec::new();
         }
-        self.since = stranded.iter().map(|pod| (pod.uid.clone(), earlier.remove(&pod.uid).unwrap_or(now))).collect();
-        stranded.retain(|pod| self.since.get(&pod.uid).is_some_and(|since| now - *since >= grace));
-        stranded
+        self.since = stuck.iter().map(|pod| (pod.uid.clone(), earlier.remove(&pod.uid).unwrap_or(now))).collect();
+        stuck.retain(|pod| self.since.get(&pod.uid).is_some_and(|since| now - *since >= grace));
+        stuck
     }
 }
 
@@ -142,10 +146,10 @@ mod tests {
     }
 
     #[test]
-    fn only_a_pod_that_nothing_else_holds_unready_is_stranded() {
+    fn only_a_pod_that_nothing_else_holds_unready_is_stuck() {
         let reason = "/status/conditions/0/reason";
-        assert!(is_stranded(&pod_with(reason, Value::Null)));
-        assert!(is_stranded(&pod_with(reason, json!("ReadinessGatesNotReady"))), "the gates are ready by now");
+        assert!(is_stuck_unready(&pod_with(reason, Value::Null)));
+        assert!(is_stuck_unready(&pod_with(reason, json!("ReadinessGatesNotReady"))), "the gates are ready by now");
         let held = [
             (reason, json!("ContainersNotReady")),
             ("/status/conditions/0/status", json!("True")),
@@ -159,7 +163,7 @@ mod tests {
             ("/metadata/deletionTimestamp", json!("2026-01-01T00:00:00Z")),
         ];
         for (pointer, value) in held {
-            assert!(!is_stranded(&pod_with(pointer, value.clone())), "{pointer}: {value}");
+            assert!(!is_stuck_unready(&pod_with(pointer, value.clone())), "{pointer}: {value}");
         }
     }
 
@@ -167,13 +171,13 @@ mod tests {
     fn the_grace_period_starts_again_whenever_the_node_the_kubelet_or_the_pod_was_otherwise() {
         let start = Instant::now();
         let is_overdue_after = |checks: &[(u64, bool, usize)]| {
-            let mut clocks = Clocks::default();
-            let check = |(second, well, pods): &(u64, bool, usize)| {
-                clocks
+            let mut timers = GraceTimers::default();
+            let check = |(second, healthy, pods): &(u64, bool, usize)| {
+                timers
                     .overdue(
                         start + Duration::from_secs(*second),
                         Duration::from_secs(30),
-                        *well,
+                        *healthy,
                         vec![Arc::default(); *pods],
                     )
                     .len()

@@ -13,7 +13,7 @@ use socket2::{Domain, SockAddr, Socket, Type};
 use tokio::net::UnixStream;
 
 use crate::blocking::blocking;
-use crate::peers::{Code, Event, Refusal, Request};
+use crate::peers::{CallError, CallEvent, ErrorCode, GroupRequest};
 
 /// How long a call waits for a place in the socket's queue. The command cannot end meanwhile.
 const QUEUE_TIME: Duration = Duration::from_secs(1);
@@ -26,17 +26,17 @@ pub struct Client {
 
 /// Why a call failed.
 #[derive(Debug, thiserror::Error)]
-pub enum CallError {
+pub enum ClientError {
     /// The agent is not there, or went away in mid-answer.
     #[error("{0}")]
     Unreachable(String),
     /// The agent said no.
     #[error(transparent)]
-    Refused(Refusal),
+    Refused(CallError),
 }
 
 /// The lines of a streamed answer.
-pub struct Events {
+pub struct EventStream {
     body: Incoming,
     buffer: Vec<u8>,
 }
@@ -48,19 +48,19 @@ impl Client {
     }
 
     /// Gets a path such as `/v1/status`, and reads the answer as JSON.
-    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, CallError> {
+    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, ClientError> {
         let body = self.send(Method::GET, path, String::new()).await?;
         parse(&body.collect().await.map_err(hung_up)?.to_bytes())
     }
 
     /// Starts a wait.
-    pub async fn wait(&self, request: &Request) -> Result<Events, CallError> {
+    pub async fn wait(&self, request: &GroupRequest) -> Result<EventStream, ClientError> {
         let body = self.send(Method::POST, "/v1/wait", serde_json::json!(request).to_string()).await?;
-        Ok(Events { body, buffer: Vec::new() })
+        Ok(EventStream { body, buffer: Vec::new() })
     }
 
     /// Asks for the live peers: once, or with `watch` at every change.
-    pub async fn peers(&self, request: &Request, watch: bool) -> Result<Events, CallError> {
+    pub async fn peers(&self, request: &GroupRequest, watch: bool) -> Result<EventStream, ClientError> {
         let fields = [
             ("service", request.service.clone()),
             ("size", request.size.map(|size| size.to_string())),
@@ -71,7 +71,7 @@ impl Client {
         ];
         let mut query = form_urlencoded::Serializer::for_suffix("/v1/peers?".to_owned(), "/v1/peers?".len());
         let path = query.extend_pairs(fields.into_iter().filter_map(|(key, value)| Some((key, value?)))).finish();
-        Ok(Events { body: self.send(Method::GET, &path, String::new()).await?, buffer: Vec::new() })
+        Ok(EventStream { body: self.send(Method::GET, &path, String::new()).await?, buffer: Vec::new() })
     }
 
     /// A full queue refuses a connection that does not block. One that does gets its turn.
@@ -87,12 +87,13 @@ impl Client {
         UnixStream::from_std(socket.into())
     }
 
-    async fn send(&self, method: Method, path: &str, body: String) -> Result<Incoming, CallError> {
+    async fn send(&self, method: Method, path: &str, body: String) -> Result<Incoming, ClientError> {
         let request = http::Request::builder().method(method).uri(path).header(http::header::HOST, "belay");
         let request = request.body(Full::new(Bytes::from(body)));
-        let request = request.map_err(|error| CallError::Refused(Code::BadRequest.because(error.to_string())))?;
+        let request =
+            request.map_err(|error| ClientError::Refused(ErrorCode::BadRequest.because(error.to_string())))?;
         let stream = self.connect().await.map_err(|error| {
-            CallError::Unreachable(format!("cannot reach the agent at {}: {error}", self.socket.display()))
+            ClientError::Unreachable(format!("cannot reach the agent at {}: {error}", self.socket.display()))
         })?;
         let (mut sender, connection) =
             hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.map_err(hung_up)?;
@@ -102,14 +103,14 @@ impl Client {
             return Ok(body);
         }
         let body = body.collect().await.map_err(hung_up)?.to_bytes();
-        let plain = || Code::Unknown.because(format!("{} {}", head.status, String::from_utf8_lossy(&body)).trim());
-        Err(CallError::Refused(serde_json::from_slice(&body).unwrap_or_else(|_| plain())))
+        let plain = || ErrorCode::Unknown.because(format!("{} {}", head.status, String::from_utf8_lossy(&body)).trim());
+        Err(ClientError::Refused(serde_json::from_slice(&body).unwrap_or_else(|_| plain())))
     }
 }
 
-impl Events {
+impl EventStream {
     /// The next event. Every answer has a last event that says so, so an end without one is an error.
-    pub async fn next(&mut self) -> Result<Event, CallError> {
+    pub async fn next(&mut self) -> Result<CallEvent, ClientError> {
         let mut searched = 0;
         loop {
             if let Some(at) = self.buffer[searched..].iter().position(|byte| *byte == b'\n') {
@@ -123,11 +124,11 @@ impl Events {
     }
 }
 
-fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T, CallError> {
-    let unreadable = |error| Code::Unknown.because(format!("cannot read the agent's answer: {error}"));
-    serde_json::from_slice(json).map_err(|error| CallError::Refused(unreadable(error)))
+fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T, ClientError> {
+    let unreadable = |error| ErrorCode::Unknown.because(format!("cannot read the agent's answer: {error}"));
+    serde_json::from_slice(json).map_err(|error| ClientError::Refused(unreadable(error)))
 }
 
-fn hung_up(error: impl std::fmt::Display) -> CallError {
-    CallError::Unreachable(format!("the agent went away: {error}"))
+fn hung_up(error: impl std::fmt::Display) -> ClientError {
+    ClientError::Unreachable(format!("the agent went away: {error}"))
 }

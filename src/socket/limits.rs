@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::node::cgroup::Origin;
-use crate::peers::{Code, Refusal};
+use crate::peers::{CallError, ErrorCode};
 
 /// The most bytes in a request's head, and in its body.
 pub const REQUEST_BYTES: usize = 16 * 1024;
@@ -21,65 +21,65 @@ const REFUSALS: usize = 4;
 const BURST: u32 = 40;
 const INTERVAL: Duration = Duration::from_millis(100);
 
-/// Each caller's share. Every user outside a pod has one too.
+/// Each caller's quota. Every user outside a pod has one too.
 #[derive(Default)]
-pub struct Limits(Mutex<HashMap<(Origin, u32), Share>>);
+pub struct Limits(Mutex<HashMap<(Origin, u32), Quota>>);
 
-struct Share {
+struct Quota {
     connections: Arc<Semaphore>,
     refusals: Arc<Semaphore>,
-    /// When the connections so far would have been made, had they kept to the rate.
-    paid_until: Instant,
+    /// A token bucket, kept as the time at which it will be full again.
+    bucket_full_at: Instant,
 }
 
 /// What to do with a new connection. Each permit is to be held until it closes.
 pub enum Admission {
     Serve(OwnedSemaphorePermit),
-    Refuse(Refusal, Option<OwnedSemaphorePermit>),
+    Refuse(CallError, Option<OwnedSemaphorePermit>),
 }
 
 /// The processes that were refused a moment ago. To turn them away again takes no look at `/proc`.
 #[derive(Default)]
-pub struct Rebuffs(HashMap<i32, (Refusal, Instant)>);
+pub struct RecentRefusals(HashMap<i32, (CallError, Instant)>);
 
-impl Rebuffs {
-    pub fn note(&mut self, pid: i32, refusal: Refusal, now: Instant) {
+impl RecentRefusals {
+    pub fn insert(&mut self, pid: i32, refusal: CallError, now: Instant) {
         self.0.retain(|_, (_, until)| now < *until);
         self.0.insert(pid, (refusal, now + INTERVAL));
     }
 
-    pub fn standing(&self, pid: i32, now: Instant) -> Option<&Refusal> {
+    pub fn get(&self, pid: i32, now: Instant) -> Option<&CallError> {
         self.0.get(&pid).filter(|(_, until)| now < *until).map(|(refusal, _)| refusal)
     }
 }
 
 impl Limits {
     pub fn admit(&self, origin: &Origin, user: u32, now: Instant) -> Admission {
-        let mut shares = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        shares.retain(|_, share| share.is_in_use(now));
+        let mut quotas = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        quotas.retain(|_, quota| quota.is_in_use(now));
         let key = (origin.clone(), if *origin == Origin::Node { user } else { 0 });
-        let share = shares.entry(key).or_insert_with(|| Share {
+        let quota = quotas.entry(key).or_insert_with(|| Quota {
             connections: Arc::new(Semaphore::new(CONNECTIONS)),
             refusals: Arc::new(Semaphore::new(REFUSALS)),
-            paid_until: now,
+            bucket_full_at: now,
         });
-        let limit = match share.connections.clone().try_acquire_owned() {
-            Ok(permit) if share.paid_until < now + INTERVAL * BURST => {
-                share.paid_until = share.paid_until.max(now) + INTERVAL;
+        let limit = match quota.connections.clone().try_acquire_owned() {
+            Ok(permit) if quota.bucket_full_at < now + INTERVAL * BURST => {
+                quota.bucket_full_at = quota.bucket_full_at.max(now) + INTERVAL;
                 return Admission::Serve(permit);
             }
             Ok(_) => format!("a pod may connect {BURST} times at once, and then once every {INTERVAL:?}"),
             Err(_) => format!("a pod may hold {CONNECTIONS} connections at once"),
         };
-        let refusal = Code::Busy.because(format!("too many calls: {limit}"));
-        Admission::Refuse(refusal, share.refusals.clone().try_acquire_owned().ok())
+        let refusal = ErrorCode::Busy.because(format!("too many calls: {limit}"));
+        Admission::Refuse(refusal, quota.refusals.clone().try_acquire_owned().ok())
     }
 }
 
-impl Share {
+impl Quota {
     fn is_in_use(&self, now: Instant) -> bool {
         // Each permit holds its semaphore.
-        self.paid_until > now || Arc::strong_count(&self.connections) > 1 || Arc::strong_count(&self.refusals) > 1
+        self.bucket_full_at > now || Arc::strong_count(&self.connections) > 1 || Arc::strong_count(&self.refusals) > 1
     }
 }
 
@@ -114,9 +114,9 @@ mod tests {
 
     #[test]
     fn a_refusal_stands_for_that_process_alone_and_only_until_its_next_turn() {
-        let (mut rebuffs, now) = (Rebuffs::default(), Instant::now());
-        rebuffs.note(7, Code::Busy.because("too many calls"), now);
-        let stands = |pid, at| rebuffs.standing(pid, at).is_some();
+        let (mut recent_refusals, now) = (RecentRefusals::default(), Instant::now());
+        recent_refusals.insert(7, ErrorCode::Busy.because("too many calls"), now);
+        let stands = |pid, at| recent_refusals.get(pid, at).is_some();
         assert!(stands(7, now) && !stands(8, now) && !stands(7, now + INTERVAL));
     }
 

@@ -5,11 +5,13 @@ mod client;
 mod limits;
 mod routes;
 mod server;
+mod table_stream;
 #[cfg(test)]
 mod tests;
 
-pub use client::{CallError, Client, Events};
+pub use client::Client;
 pub use server::serve;
+pub use table_stream::{Route, TableStream};
 
 /// Where the agent listens unless told otherwise.
 pub const DEFAULT_SOCKET: &str = "/run/belay/belay.sock";

@@ -18,12 +18,12 @@ use tokio::sync::mpsc;
 use super::caller::Caller;
 use super::limits::{REQUEST_BYTES, REQUEST_TIME};
 use crate::blocking::blocking;
-use crate::peers::{Call, Code, Event, Peers, Refusal, Request, Table};
+use crate::peers::{Call, CallError, CallEvent, ErrorCode, GroupRequest, Peers, Table};
 
 /// The query of `GET /v1/peers`.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
-struct Look {
+struct PeersQuery {
     service: Option<String>,
     size: Option<u32>,
     rank_label: Option<String>,
@@ -34,29 +34,31 @@ struct Look {
 }
 
 pub fn router(peers: Peers, operator: Router) -> Router {
-    let no_route = async || Code::NoRoute.because("no such route; pods call POST /v1/wait and GET /v1/peers");
+    let no_route = async || ErrorCode::NoRoute.because("no such route; pods call POST /v1/wait and GET /v1/peers");
     Router::new()
         .route("/v1/wait", post(wait))
-        .route("/v1/peers", get(look))
+        .route("/v1/peers", get(list))
         .with_state(peers)
         .merge(operator.layer(axum::middleware::from_fn(only_operator)))
         .fallback(no_route)
         .method_not_allowed_fallback(no_route)
 }
 
-pub fn status(code: Code) -> StatusCode {
+pub fn status(code: ErrorCode) -> StatusCode {
     match code {
-        Code::BadRequest => StatusCode::BAD_REQUEST,
-        Code::Forbidden | Code::NotSelected => StatusCode::FORBIDDEN,
-        Code::NoRoute | Code::NoService => StatusCode::NOT_FOUND,
-        Code::Gone => StatusCode::GONE,
-        Code::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
-        Code::Busy => StatusCode::TOO_MANY_REQUESTS,
-        Code::NoRank | Code::Impossible | Code::Plane | Code::Preflight | Code::Unknown => StatusCode::CONFLICT,
+        ErrorCode::BadRequest => StatusCode::BAD_REQUEST,
+        ErrorCode::Forbidden | ErrorCode::NotSelected => StatusCode::FORBIDDEN,
+        ErrorCode::NoRoute | ErrorCode::NoService => StatusCode::NOT_FOUND,
+        ErrorCode::Gone => StatusCode::GONE,
+        ErrorCode::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+        ErrorCode::Busy => StatusCode::TOO_MANY_REQUESTS,
+        ErrorCode::NoRank | ErrorCode::Impossible | ErrorCode::Plane | ErrorCode::Preflight | ErrorCode::Unknown => {
+            StatusCode::CONFLICT
+        }
     }
 }
 
-impl IntoResponse for Refusal {
+impl IntoResponse for CallError {
     fn into_response(self) -> Response {
         (status(self.code), [(CONTENT_TYPE, "application/json")], line(&self)).into_response()
     }
@@ -66,7 +68,7 @@ async fn only_operator(
     Extension(caller): Extension<Caller>,
     request: axum::extract::Request,
     next: Next,
-) -> Result<Response, Refusal> {
+) -> Result<Response, CallError> {
     caller.check_operator()?;
     Ok(next.run(request).await)
 }
@@ -75,43 +77,44 @@ async fn wait(
     State(peers): State<Peers>,
     Extension(caller): Extension<Caller>,
     body: Body,
-) -> Result<Response, Refusal> {
+) -> Result<Response, CallError> {
     let body = tokio::time::timeout(REQUEST_TIME, axum::body::to_bytes(body, REQUEST_BYTES)).await;
-    let body = body.map_err(|_| Code::BadRequest.because(format!("the request took more than {REQUEST_TIME:?}")))?;
-    let body = body.map_err(|_| Code::TooLarge.because(format!("a request may have at most {REQUEST_BYTES} bytes")))?;
-    let request: Request = match body.trim_ascii() {
-        [] => Request::default(),
-        json => {
-            serde_json::from_slice(json).map_err(|error| Code::BadRequest.because(format!("bad request: {error}")))?
-        }
+    let body =
+        body.map_err(|_| ErrorCode::BadRequest.because(format!("the request took more than {REQUEST_TIME:?}")))?;
+    let body =
+        body.map_err(|_| ErrorCode::TooLarge.because(format!("a request may have at most {REQUEST_BYTES} bytes")))?;
+    let request: GroupRequest = match body.trim_ascii() {
+        [] => GroupRequest::default(),
+        json => serde_json::from_slice(json)
+            .map_err(|error| ErrorCode::BadRequest.because(format!("bad request: {error}")))?,
     };
     request.validate()?;
     streamed(events(&peers, &caller, |call| call.wait(request))?).await
 }
 
-async fn look(
+async fn list(
     State(peers): State<Peers>,
     Extension(caller): Extension<Caller>,
-    query: Result<Query<Look>, QueryRejection>,
-) -> Result<Response, Refusal> {
-    let Query(Look { service, size, rank_label, selector, planes, watch }) =
-        query.map_err(|error| Code::BadRequest.because(error.body_text()))?;
+    query: Result<Query<PeersQuery>, QueryRejection>,
+) -> Result<Response, CallError> {
+    let Query(PeersQuery { service, size, rank_label, selector, planes, watch }) =
+        query.map_err(|error| ErrorCode::BadRequest.because(error.body_text()))?;
     let planes = planes.split_terminator(',').map(str::to_owned).collect();
-    let request = Request { service, size, rank_label, selector, planes, ..Request::default() };
+    let request = GroupRequest { service, size, rank_label, selector, planes, ..GroupRequest::default() };
     request.validate()?;
-    streamed(events(&peers, &caller, move |call| call.look(request, watch))?).await
+    streamed(events(&peers, &caller, move |call| call.list(request, watch))?).await
 }
 
 /// The events of a call, and last its outcome. The stream drives the call, so a caller that hangs up ends it.
-fn events<R, F>(peers: &Peers, caller: &Caller, run: R) -> Result<impl Stream<Item = Event> + use<R, F>, Refusal>
+fn events<R, F>(peers: &Peers, caller: &Caller, run: R) -> Result<impl Stream<Item = CallEvent> + use<R, F>, CallError>
 where
     R: FnOnce(Call) -> F,
-    F: Future<Output = Result<Table, Refusal>> + Send + 'static,
+    F: Future<Output = Result<Table, CallError>> + Send + 'static,
 {
     let (sender, mut receiver) = mpsc::channel(1);
     let call = run(peers.call(caller.pod()?.to_owned(), caller.process.clone(), sender.clone()));
     let finish = async move {
-        let last = call.await.map_or_else(Event::Refused, |table| Event::Peers { table: table.into() });
+        let last = call.await.map_or_else(CallEvent::Refused, |table| CallEvent::Peers { table: table.into() });
         let _ = sender.send(last).await;
     };
     let driver = finish.into_stream().filter_map(async |()| None);
@@ -119,10 +122,10 @@ where
 }
 
 /// One JSON object a line. A refusal that comes before any progress also sets the HTTP status.
-async fn streamed(events: impl Stream<Item = Event> + Send + 'static) -> Result<Response, Refusal> {
+async fn streamed(events: impl Stream<Item = CallEvent> + Send + 'static) -> Result<Response, CallError> {
     let mut events = events.boxed();
     let first = match events.next().await {
-        Some(Event::Refused(refusal)) => return Err(refusal),
+        Some(CallEvent::Refused(refusal)) => return Err(refusal),
         first => first,
     };
     let lines = stream::iter(first).chain(events).then(|event| blocking(move || Ok::<_, Infallible>(line(&event))));

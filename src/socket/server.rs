@@ -13,10 +13,10 @@ use tokio::net::UnixStream;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::caller::Caller;
-use super::limits::{Admission, Limits, REQUEST_BYTES, REQUEST_TIME, Rebuffs};
+use super::limits::{Admission, Limits, REQUEST_BYTES, REQUEST_TIME, RecentRefusals};
 use super::routes;
 use crate::blocking::blocking;
-use crate::peers::{Peers, Refusal};
+use crate::peers::{CallError, Peers};
 use crate::sys::unix_listener::{accept, listen};
 
 /// How long a refused connection stays open for its refusal to be read.
@@ -27,11 +27,11 @@ pub async fn serve(peers: Peers, socket: &Path, operator: axum::Router) -> anyho
     // Any user may connect. What it may ask depends on who it turns out to be.
     let listener = listen(socket, 0o666)?;
     let router = routes::router(peers, operator);
-    let (limits, mut rebuffs) = (Limits::default(), Rebuffs::default());
+    let (limits, mut recent_refusals) = (Limits::default(), RecentRefusals::default());
     loop {
         let Ok(stream) = accept(&listener).await.into_std() else { continue };
         let pid = getsockopt(&stream, sockopt::PeerCredentials).map_or(0, |peer| peer.pid());
-        if let Some(refusal) = rebuffs.standing(pid, Instant::now()) {
+        if let Some(refusal) = recent_refusals.get(pid, Instant::now()) {
             refuse(stream, refusal, None);
             continue;
         }
@@ -43,7 +43,7 @@ pub async fn serve(peers: Peers, socket: &Path, operator: axum::Router) -> anyho
             }
             Ok((Admission::Refuse(refusal, permit), _)) => {
                 refuse(stream, &refusal, permit);
-                rebuffs.note(pid, refusal, Instant::now());
+                recent_refusals.insert(pid, refusal, Instant::now());
             }
             Err(refusal) => refuse(stream, &refusal, None),
         }
@@ -71,7 +71,7 @@ async fn answer(
 }
 
 /// Answers without reading the request. With a permit, it keeps the connection open while the caller sends that.
-fn refuse(mut stream: std::os::unix::net::UnixStream, refusal: &Refusal, permit: Option<OwnedSemaphorePermit>) {
+fn refuse(mut stream: std::os::unix::net::UnixStream, refusal: &CallError, permit: Option<OwnedSemaphorePermit>) {
     let (status, body) = (routes::status(refusal.code), format!("{}\n", serde_json::json!(refusal)));
     let head = format!("content-type: application/json\r\ncontent-length: {}\r\nconnection: close", body.len());
     // The socket's buffer is empty, so this does not block.

@@ -7,9 +7,10 @@ use nix::sys::stat::{Mode, SFlag};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
+use super::client::ClientError;
 use super::*;
 use crate::cluster::Cluster;
-use crate::peers::Code;
+use crate::peers::ErrorCode;
 use crate::sys::unix_listener::listen;
 
 struct Agent {
@@ -103,7 +104,7 @@ async fn the_seventeenth_connection_is_refused_until_silent_ones_are_cut_off() {
     }
     silent[0].write_all(post("{}").strip_suffix('}').unwrap().as_bytes()).await.unwrap();
     let refused = Client::new(&agent.socket).get::<()>("/v1/status").await;
-    assert!(matches!(&refused, Err(CallError::Refused(why)) if why.code == Code::Busy), "{refused:?}");
+    assert!(matches!(&refused, Err(ClientError::Refused(why)) if why.code == ErrorCode::Busy), "{refused:?}");
     for mut stream in silent {
         stream.read_to_end(&mut Vec::new()).await.unwrap();
     }

@@ -2,65 +2,106 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::{Claim, Framework, Layout, Position, Role, batch, count, items, mark, number, text};
-use crate::cluster::owners::{Owner, OwnerKind};
+use super::fields::{annotation, count, items, label, label_number, text};
+use super::{Framework, JobId, Kind, Layout, Position, Task, Warning, job};
+use crate::cluster::owners::{Owner, ResourceType};
 use crate::cluster::pods::Pod;
+use crate::yaml::tree::Node;
 
+const RESOURCE: ResourceType =
+    ResourceType { group: "jobset.x-k8s.io", version: "v1alpha2", kind: "JobSet", plural: "jobsets" };
 const TASK: &str = "jobset.sigs.k8s.io/replicatedjob-name";
+const JOB_RESTART: &str = "jobset.sigs.k8s.io/job-restart-attempt";
 
 const IN_ORDER: &str = "startupPolicyOrder InOrder makes each replicated job only when the one before is Ready. \
                         Set it to AnyOrder";
 const DEPENDS_ON: &str = "dependsOn makes a replicated job only when this one is Ready or Complete. Remove it";
 
-pub static JOBSET: Framework = Framework {
-    name: "JobSet",
-    owner: OwnerKind { group: "jobset.x-k8s.io", version: "v1alpha2", kind: "JobSet", plural: "jobsets" },
-    task_label: Some(TASK),
-    claim,
-    position,
-    layout,
+pub static KIND: Kind = Kind {
+    warnings,
+    framework: Some(Framework {
+        annotations: &[JOB_RESTART],
+        task_label: Some(TASK),
+        owner_counts_restarts: true,
+        ..Framework::new(RESOURCE, job_id, position, layout)
+    }),
+    ..Kind::new(RESOURCE, pod_specs)
 };
 
-fn claim(pod: &Pod) -> Option<Claim> {
-    let name = pod.labels.get("jobset.sigs.k8s.io/jobset-name")?.clone();
+fn job_id(pod: &Pod) -> Option<JobId> {
+    let name = label(pod, "jobset.sigs.k8s.io/jobset-name")?.to_owned();
     let attempt = ["jobset.sigs.k8s.io/jobset-uid", "jobset.sigs.k8s.io/restart-attempt"];
-    Some(Claim { name, attempt: attempt.map(|key| mark(pod, key).unwrap_or_default()).join("/"), part: None })
+    Some(JobId { name, attempt: attempt.map(|key| label(pod, key).unwrap_or_default()).join("/"), subgroup: None })
 }
 
 fn position(pod: &Pod) -> Option<Position> {
+    let restart = label(pod, JOB_RESTART).or(annotation(pod, JOB_RESTART));
     Some(Position {
-        role: mark(pod, TASK)?.to_owned(),
-        copy: number(pod, "jobset.sigs.k8s.io/job-index")?,
+        task: label(pod, TASK)?.to_owned(),
+        replica: label_number(pod, "jobset.sigs.k8s.io/job-index")?,
         // A Job that is not Indexed can still give one pod a rank.
-        index: number(pod, batch::INDEX).unwrap_or(0),
-        restart: number(pod, "jobset.sigs.k8s.io/job-restart-attempt").unwrap_or(0),
+        index: label_number(pod, job::INDEX).unwrap_or(0),
+        restart: restart.and_then(|restart| restart.parse().ok()).unwrap_or(0),
     })
 }
 
-fn layout(_: &Claim, owner: &Owner) -> Layout {
+fn layout(_: &JobId, owner: &Owner) -> Layout {
     let spec = &owner.body["spec"];
     let in_order = spec["startupPolicy"]["startupPolicyOrder"] == "InOrder";
     let needs = items(&spec["replicatedJobs"]).flat_map(|job| items(&job["dependsOn"]));
-    let preludes: HashSet<_> = needs.filter(|need| need["status"] == "Complete").map(|need| &need["name"]).collect();
+    let first: HashSet<_> = needs.filter(|need| need["status"] == "Complete").map(|need| &need["name"]).collect();
     let statuses = items(&owner.body["status"]["replicatedJobsStatus"]);
     let statuses: HashMap<_, _> = statuses.map(|status| (&status["name"], status)).collect();
-    let mut roles: Vec<Role> = Vec::new();
+    let mut tasks: Vec<Task> = Vec::new();
     for job in items(&spec["replicatedJobs"]) {
-        let mut after: Vec<String> = items(&job["dependsOn"]).map(|other| text(&other["name"])).collect();
-        after.extend(roles.last().filter(|_| in_order).map(|before| before.name.clone()));
+        let mut depends_on: Vec<String> = items(&job["dependsOn"]).map(|other| text(&other["name"])).collect();
+        depends_on.extend(tasks.last().filter(|_| in_order).map(|before| before.name.clone()));
         let restarts = statuses.get(&job["name"]).into_iter().flat_map(|status| items(&status["jobRestarts"]));
-        roles.push(Role {
-            copies: count(&job["replicas"]).unwrap_or(1),
-            after,
-            prelude: preludes.contains(&job["name"]),
+        tasks.push(Task {
+            replicas: count(&job["replicas"]).unwrap_or(1),
+            depends_on,
+            completes_first: first.contains(&job["name"]),
             restarts: restarts.map(|restarts| count(restarts).unwrap_or(0)).collect(),
-            ..batch::role(text(&job["name"]), &job["template"]["spec"])
+            ..job::task(text(&job["name"]), &job["template"]["spec"])
         });
     }
-    let order = match in_order {
-        _ if roles.iter().any(|role| role.at_once.is_some()) => batch::TOO_FEW_AT_ONCE,
+    let fix = match in_order {
+        _ if tasks.iter().any(|task| task.parallelism.is_some()) => job::LOW_PARALLELISM,
         true => IN_ORDER,
         false => DEPENDS_ON,
     };
-    Layout { roles, suspended: spec["suspend"] == true, slots: None, order: Some(order) }
+    Layout { tasks, suspended: spec["suspend"] == true, slots: None, order_fix: Some(fix) }
+}
+
+fn pod_specs(set: &mut Node) -> Vec<&mut Node> {
+    let in_group = group_filter(set);
+    let jobs = set.all_mut("spec.replicatedJobs.*").into_iter().filter(|job| in_group(job));
+    jobs.flat_map(|job| job.all_mut("template.spec.template.spec")).collect()
+}
+
+fn warnings(set: &Node) -> Vec<Warning> {
+    let mut warnings = Vec::new();
+    if set.text_at("spec.startupPolicy.startupPolicyOrder") == Some("InOrder") {
+        warnings.push(Warning::StartsInTurn("set startupPolicyOrder: AnyOrder"));
+    }
+    if dependencies(set, "Ready").next().is_some() {
+        warnings.push(Warning::StartsInTurn("remove dependsOn"));
+    }
+    let in_group = group_filter(set);
+    let mut jobs = set.items_at("spec.replicatedJobs").iter().filter(|job| in_group(job));
+    warnings.extend(jobs.find_map(|job| job::parallelism_warning(job.at("template.spec")?)));
+    warnings
+}
+
+/// Says whether a replicated job is part of the group. One that must complete before another starts is not.
+fn group_filter(set: &Node) -> impl Fn(&Node) -> bool + use<> {
+    let first = dependencies(set, "Complete").filter_map(|need| need.text_at("name"));
+    let first: HashSet<String> = first.map(str::to_owned).collect();
+    move |job| !job.text_at("name").is_some_and(|name| first.contains(name))
+}
+
+/// The entries of every `dependsOn` that wait for `status`.
+fn dependencies<'a>(set: &'a Node, status: &'a str) -> impl Iterator<Item = &'a Node> {
+    let needs = set.items_at("spec.replicatedJobs").iter().flat_map(|job| job.items_at("dependsOn"));
+    needs.filter(move |need| need.text_at("status") == Some(status))
 }

@@ -1,28 +1,37 @@
 //! StatefulSet.
 
-use super::{Claim, Framework, Layout, Position, Role, count, number, ordinal};
-use crate::cluster::owners::{Owner, OwnerKind};
+use super::fields::{count, label_number};
+use super::{Framework, JobId, Kind, Layout, Position, Task, Warning};
+use crate::cluster::owners::{Owner, ResourceType};
+use crate::cluster::pods::Pod;
+use crate::yaml::tree::Node;
 
-const KIND: OwnerKind = OwnerKind { group: "apps", version: "v1", kind: "StatefulSet", plural: "statefulsets" };
+pub const RESOURCE: ResourceType =
+    ResourceType { group: "apps", version: "v1", kind: "StatefulSet", plural: "statefulsets" };
 
-pub static STATEFULSET: Framework = Framework {
-    name: "StatefulSet",
-    owner: KIND,
-    task_label: None,
-    claim: |pod| Claim::by_controller(pod, KIND),
-    // A pod that was made before Kubernetes 1.28 has no index label.
-    position: |pod| Some(Position::new("", number(pod, "apps.kubernetes.io/pod-index").or_else(|| ordinal(pod))?)),
-    layout,
+pub static KIND: Kind = Kind {
+    warnings,
+    framework: Some(Framework::new(RESOURCE, |pod| JobId::by_controller(pod, RESOURCE), position, layout)),
+    ..Kind::new(RESOURCE, |set| set.all_mut("spec.template.spec"))
 };
 
-fn layout(_: &Claim, owner: &Owner) -> Layout {
+fn position(pod: &Pod) -> Option<Position> {
+    Some(Position::new("", label_number(pod, "apps.kubernetes.io/pod-index")?))
+}
+
+fn layout(_: &JobId, owner: &Owner) -> Layout {
     let spec = &owner.body["spec"];
-    let role = Role {
-        first: count(&spec["ordinals"]["start"]).unwrap_or(0),
-        one_by_one: spec["podManagementPolicy"] != "Parallel",
-        ..Role::new("", count(&spec["replicas"]).unwrap_or(1))
+    let task = Task {
+        first_index: count(&spec["ordinals"]["start"]).unwrap_or(0),
+        ordered_ready: spec["podManagementPolicy"] != "Parallel",
+        ..Task::new("", count(&spec["replicas"]).unwrap_or(1))
     };
-    let order = "podManagementPolicy OrderedReady makes each pod only when the one before is Ready. \
-                 Set podManagementPolicy: Parallel";
-    Layout { roles: vec![role], order: Some(order), ..Layout::default() }
+    let fix = "podManagementPolicy OrderedReady makes each pod only when the one before is Ready. \
+               Set podManagementPolicy: Parallel";
+    Layout { tasks: vec![task], order_fix: Some(fix), ..Layout::default() }
+}
+
+fn warnings(set: &Node) -> Vec<Warning> {
+    let ordered = set.text_at("spec.podManagementPolicy") != Some("Parallel");
+    Vec::from_iter(ordered.then_some(Warning::StartsInTurn("set podManagementPolicy: Parallel")))
 }

@@ -113,7 +113,7 @@ fn devices_moved_into_the_pod_are_told_apart_by_range_with_no_annotation() {
         }
         pod.refuses(
             &crate::net::config(&["name: x, mode: adopt, subnet: 192.168.0.0/16"]),
-            Fault::Unfit,
+            Fault::Incompatible,
             &["several NICs"],
         );
         pod.configure(&config).unwrap();
@@ -142,21 +142,21 @@ fn a_pod_without_the_nic_never_gets_its_primary_instead() {
     let switch = Switch::new();
     let mut a = Pod::new("a", &switch.machine("n1", &["eth1"]), "10.244.1.2");
     let fast = config(&[BY_NETWORK]);
-    a.refuses(&fast, Fault::Unfit, &["plane fast", "asks Multus for no network"]);
+    a.refuses(&fast, Fault::Incompatible, &["plane fast", "asks Multus for no network"]);
     a.api.annotations.insert("k8s.v1.cni.cncf.io/networks".into(), "fast-net".into());
     a.refuses(&fast, Fault::NotYet, &["no k8s.v1.cni.cncf.io/network-status annotation yet"]);
     a.api.annotations.insert(STATUS.into(), "[{".into());
-    a.refuses(&fast, Fault::Unfit, &["is not Multus's"]);
+    a.refuses(&fast, Fault::Incompatible, &["is not Multus's"]);
     annotate(&mut a, STATUS, json!({"name": "other/fast-net", "interface": "net1"}));
-    a.refuses(&fast, Fault::Unfit, &["not on network team/fast-net, only on cbr0, other/fast-net"]);
+    a.refuses(&fast, Fault::Incompatible, &["not on network team/fast-net, only on cbr0, other/fast-net"]);
     annotate(&mut a, STATUS, json!({"name": "team/fast-net", "interface": "eth0"}));
-    a.refuses(&fast, Fault::Unfit, &["no secondary NIC on network fast-net"]);
+    a.refuses(&fast, Fault::Incompatible, &["no secondary NIC on network fast-net"]);
 
     a.node.ip(&format!("link add link eth1 name net1 netns {} type macvlan", a.ns.pid()));
     annotate(&mut a, STATUS, json!({"name": "team/fast-net", "interface": "net1", "ips": null}));
-    a.refuses(&fast, Fault::Unfit, &["net1 has no address"]);
+    a.refuses(&fast, Fault::Incompatible, &["net1 has no address"]);
     a.ns.ip("addr add 192.168.1.1/24 dev net1");
     a.refuses(&fast, Fault::NotYet, &["net1 is down"]);
     a.ns.ip("link set net1 up");
-    a.refuses(&config(&[BY_NETWORK, "name: net1, mode: adopt"]), Fault::Unfit, &["plane fast uses net1 too"]);
+    a.refuses(&config(&[BY_NETWORK, "name: net1, mode: adopt"]), Fault::Incompatible, &["plane fast uses net1 too"]);
 }

@@ -1,6 +1,6 @@
 //! `host` planes, for pods that share the node's namespace.
 
-use belay::nic::{self, Fault, Member, NicError, Nics, Sandbox};
+use belay::nic::{self, Fault, NicError, Nics, PodNics, Sandbox};
 
 use crate::net::*;
 
@@ -10,7 +10,7 @@ fn configure(node: &Ns, plane: &str) -> Result<Nics, NicError> {
     let config = config(&[plane]);
     node.block_on(async {
         let sandbox = Sandbox::open(node.pid()).await?;
-        nic::configure(&sandbox, &config, "cluster", &nic::Pod::default(), &names(&config)).await
+        nic::configure(&sandbox, &config, "cluster", &nic::PodInfo::default(), &names(&config)).await
     })
 }
 
@@ -28,13 +28,17 @@ fn pods_get_the_nodes_address_and_the_node_never_changes() {
     assert_eq!(serde_json::to_value(&nics[0]["fabric"]).unwrap(), seen);
     assert_eq!(configure(&n1, "name: fabric, mode: host, parent: ens1").unwrap()["fabric"].ips.len(), 2);
 
-    let members = [0, 1, 2].map(|rank| Member { pod: ["a", "b", "c"][rank], nics: &nics[rank] });
+    let members = [0, 1, 2].map(|rank| PodNics { pod: ["a", "b", "c"][rank], nics: &nics[rank] });
     let (planes, sandbox) = (["fabric".to_owned()], n1.block_on(Sandbox::open(n1.pid())).unwrap());
     nic::check_group(&config(&[HOST]), &planes, members).unwrap();
     n1.block_on(nic::probe(&sandbox, &planes, members[0], &members[1..])).unwrap();
     n1.block_on(nic::unconfigure(&sandbox, &nics[0])).unwrap();
-    assert_fault(configure(&n1, &DATA.replace("eth1", "ens1")), Fault::Unfit, &["would change the node's network"]);
-    assert_fault(configure(&n1, "name: x, mode: adopt, interface: ens1"), Fault::Unfit, &["mode host"]);
+    assert_fault(
+        configure(&n1, &DATA.replace("eth1", "ens1")),
+        Fault::Incompatible,
+        &["would change the node's network"],
+    );
+    assert_fault(configure(&n1, "name: x, mode: adopt, interface: ens1"), Fault::Incompatible, &["mode host"]);
     assert_eq!(state(), before);
 
     switch.0.ip("link set n2-enp7 nomaster; link set n2-eth0 nomaster");
@@ -50,7 +54,7 @@ fn two_nodes_with_one_address_are_a_duplicate() {
         node.ip("addr add 192.168.50.1/24 dev eth1");
         configure(&node, HOST).unwrap()
     });
-    let members = [Member { pod: "a", nics: &nics[0] }, Member { pod: "b", nics: &nics[1] }];
+    let members = [PodNics { pod: "a", nics: &nics[0] }, PodNics { pod: "b", nics: &nics[1] }];
     let checked = nic::check_group(&config(&[HOST]), &["fabric".into()], members);
     assert_fault(checked, Fault::DuplicateAddress, &["a and b both have 192.168.50.1"]);
 }
@@ -64,5 +68,5 @@ fn a_host_plane_needs_a_host_network_pod_and_an_address() {
         Fault::Parent,
         &["no address in 192.168.50.0/24 on eth1"],
     );
-    Pod::new("a", &node, "10.244.1.2").refuses(&config(&[HOST]), Fault::Unfit, &["hostNetwork: true"]);
+    Pod::new("a", &node, "10.244.1.2").refuses(&config(&[HOST]), Fault::Incompatible, &["hostNetwork: true"]);
 }

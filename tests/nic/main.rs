@@ -8,5 +8,5 @@ mod net;
 mod parents;
 mod preflight;
 mod refusals;
+mod repair;
 mod routing;
-mod upkeep;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use belay::config::Config;
-use belay::nic::{self, Fault, Member, NicError, Nics, Sandbox};
+use belay::nic::{self, Fault, NicError, Nics, PodNics, Sandbox};
 use belay::sys::netns::Netns;
 use serde_json::Value;
 
@@ -153,7 +153,7 @@ pub struct Pod {
     pub name: String,
     pub ns: Ns,
     pub node: Arc<Ns>,
-    pub api: nic::Pod,
+    pub api: nic::PodInfo,
     pub nics: Nics,
 }
 
@@ -164,7 +164,7 @@ impl Pod {
         node.ip(&format!("link add pod-{name} up type veth peer name eth0 netns {}", ns.pid()));
         ns.ip(&format!("link set eth0 up; addr add dev eth0 {ip}/{address}; route add {default} dev eth0"));
         ns.await_link("eth0");
-        let api = nic::Pod { namespace: "team".into(), ips: vec![ip.parse().unwrap()], ..nic::Pod::default() };
+        let api = nic::PodInfo { namespace: "team".into(), ips: vec![ip.parse().unwrap()], ..nic::PodInfo::default() };
         Self { name: name.into(), ns, node: node.clone(), api, nics: Nics::new() }
     }
 
@@ -194,8 +194,8 @@ impl Pod {
         self.node.block_on(nic::unconfigure(&self.sandbox(), &self.nics)).unwrap();
     }
 
-    pub fn member(&self) -> Member<'_> {
-        Member { pod: &self.name, nics: &self.nics }
+    pub fn member(&self) -> PodNics<'_> {
+        PodNics { pod: &self.name, nics: &self.nics }
     }
 
     pub fn probe(&self, peers: &[&Pod]) -> Result<(), NicError> {

@@ -27,7 +27,7 @@ fn a_plane_is_closed_unless_it_lists_the_namespace() {
 #[test]
 fn a_pod_outside_the_pod_cidrs_or_on_a_reserved_address_is_refused() {
     for (ip, words) in [("10.245.1.2", "outside podCIDRs (10.244.0.0/16)"), ("10.244.0.0", "reserves")] {
-        pod(&Switch::new(), ip).refuses(&config(&[DATA]), Fault::Unfit, &["plane data", ip, words]);
+        pod(&Switch::new(), ip).refuses(&config(&[DATA]), Fault::Incompatible, &["plane data", ip, words]);
     }
 }
 
@@ -48,7 +48,7 @@ fn a_link_that_belay_did_not_make_is_neither_taken_nor_deleted() {
     a.configure(&config(&[DATA])).unwrap();
     a.unconfigure();
     a.node.ip(&format!("link add link eth1 name data netns {} type macvlan", a.ns.pid()));
-    a.refuses(&config(&[DATA]), Fault::Unfit, &["has a link called data already"]);
+    a.refuses(&config(&[DATA]), Fault::Incompatible, &["has a link called data already"]);
     a.unconfigure();
     assert_eq!(a.ns.link("data")["ifname"], "data");
 }
@@ -58,7 +58,7 @@ fn a_nic_in_use_is_not_readdressed_by_a_changed_config() {
     let switch = Switch::new();
     let mut a = pod(&switch, "10.244.1.2");
     a.configure(&config(&[DATA])).unwrap();
-    a.refuses(&config(&[DATA.replace("172.20", "172.21")]), Fault::Unfit, &["different config"]);
+    a.refuses(&config(&[DATA.replace("172.20", "172.21")]), Fault::Incompatible, &["different config"]);
 }
 
 #[test]

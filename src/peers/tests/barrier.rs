@@ -118,8 +118,8 @@ fn a_copied_left_over_or_unreadable_record_does_not_count() {
         world.pod("train-1").annotations.insert(ANNOTATION.into(), record);
         assert_eq!(world.waits("train-0"), "1 of 2; rank 1 yet to call belay wait");
     }
-    let ask = Ask { record: Some(PodRecord::new(&world.pods[0], "a new sandbox")), ..world.ask("train-0") };
-    assert!(matches!(ask.judge(&world.roster("train-0").unwrap()), Ok(Verdict::Wait(_))));
+    let barrier = Barrier { record: Some(PodRecord::new(&world.pods[0], "a new sandbox")), ..world.barrier("train-0") };
+    assert!(matches!(barrier.evaluate(&world.group_state("train-0").unwrap()), Ok(Outcome::Wait(_))));
 }
 
 #[test]
@@ -150,7 +150,8 @@ fn a_pod_is_probed_only_by_those_that_it_probes() {
 fn peers_that_have_passed_are_kept_for_when_no_sampled_one_answers() {
     let mut world = World::statefulset(4);
     world.request.min = Some(2);
-    let uids = |pods: Vec<Arc<crate::peers::member::Member>>| pods.iter().map(|it| it.uid.clone()).collect::<Vec<_>>();
+    let uids =
+        |pods: Vec<Arc<crate::peers::member::GroupMember>>| pods.iter().map(|it| it.uid.clone()).collect::<Vec<_>>();
     assert!(world.quorum("train-1").passed().is_empty());
     ["train-0", "train-1", "train-3"].iter().for_each(|uid| world.release(uid));
     world.pod("train-3").stage = Stage::Succeeded;
@@ -159,12 +160,13 @@ fn peers_that_have_passed_are_kept_for_when_no_sampled_one_answers() {
 }
 
 #[test]
-fn a_look_lists_live_pods_that_never_called_unless_it_asks_for_a_plane() {
+fn a_list_has_live_pods_that_never_called_unless_it_asks_for_a_plane() {
     let mut world = World::statefulset(2);
     world.pod("train-1").annotations.clear();
     for (planes, count) in [(vec![], 2), (vec!["data".into()], 1)] {
-        let verdict = Ask { rule: Rule::Look, planes, ..world.ask("train-0") }.judge(&world.roster("train-0").unwrap());
-        assert!(matches!(verdict, Ok(Verdict::Open(quorum)) if quorum.members.len() == count));
+        let outcome = Barrier { mode: BarrierMode::List, planes, ..world.barrier("train-0") }
+            .evaluate(&world.group_state("train-0").unwrap());
+        assert!(matches!(outcome, Ok(Outcome::Open(quorum)) if quorum.members.len() == count));
     }
 }
 
@@ -220,9 +222,9 @@ proptest! {
         let mut digests = std::collections::BTreeSet::new();
         for (nth, (_, state)) in states.iter().enumerate() {
             world.pods.rotate_left(1);
-            let verdict = world.verdict(&nth.to_string()).unwrap();
-            prop_assert_eq!(matches!(verdict, Verdict::Open(_)), whole && *state > 2);
-            digests.extend(if let Verdict::Open(quorum) = verdict { Some(quorum.digest) } else { None });
+            let outcome = world.outcome(&nth.to_string()).unwrap();
+            prop_assert_eq!(matches!(outcome, Outcome::Open(_)), whole && *state > 2);
+            digests.extend(if let Outcome::Open(quorum) = outcome { Some(quorum.digest) } else { None });
         }
         prop_assert_eq!(digests.len(), usize::from(whole));
     }

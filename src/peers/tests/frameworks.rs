@@ -7,7 +7,7 @@ const INDEX: &str = "batch.kubernetes.io/job-completion-index";
 #[test]
 fn a_statefulset_counts_from_its_first_ordinal_and_leaves_out_other_owners() {
     let mut world = World::new(json!({"replicas": 2, "ordinals": {"start": 7}, "podManagementPolicy": "Parallel"}));
-    world.replica(8, "b").labels.remove("apps.kubernetes.io/pod-index");
+    world.replica(8, "b");
     world.replica(7, "a");
     world.replica(9, "scaled-away");
     world.replica(7, "stranger").controller.as_mut().unwrap().uid = "another".into();
@@ -16,6 +16,8 @@ fn a_statefulset_counts_from_its_first_ordinal_and_leaves_out_other_owners() {
     world.request.size = Some(1);
     assert_eq!(world.passes("a"), ["a"]);
     world.refuses("b", &["no rank below --size 1"]);
+    world.pod("a").labels.remove("apps.kubernetes.io/pod-index");
+    world.refuses("a", &["lacks the index labels of StatefulSet train", "--rank-label"]);
 }
 
 #[test]
@@ -36,7 +38,7 @@ fn ordered_ready_is_refused_unless_the_later_pods_exist_or_are_not_needed() {
 #[test]
 fn an_indexed_job_needs_all_its_completions_at_once_and_says_when_it_is_suspended() {
     let mut world = World::new(json!({"completions": 3, "parallelism": 2}));
-    world.add("b", "batch/v1 Job", &[]).annotations.insert(INDEX.into(), "1".into());
+    world.add("b", "batch/v1 Job", &[(INDEX, "1")]);
     world.add("a", "batch/v1 Job", &[(INDEX, "0")]);
     world.refuses("a", &["rank 2", "parallelism is less than completions"]);
     world.owner["spec"] = json!({"completions": 3, "parallelism": 3, "suspend": true});
@@ -172,7 +174,7 @@ fn a_job_with_too_many_tasks_is_refused_though_they_have_no_pods() {
 #[test]
 fn a_group_is_outdated_once_another_owner_adopts_the_caller() {
     let mut world = World::statefulset(1);
-    let spec = world.roster("train-0").unwrap().spec;
+    let spec = world.group_state("train-0").unwrap().spec;
     let pod = world.pod("train-0");
     assert!(!spec.is_outdated_for(pod));
     pod.controller.as_mut().unwrap().uid = "new".into();
@@ -195,20 +197,26 @@ fn add_to_lws(world: &mut World, uid: &str, group: &str, index: &str, owner: &st
     }
 }
 
+/// The workers' StatefulSet, owned by the leader pod with this UID.
+fn lws_workers(uid: &str, leader: &str) -> Option<Owner> {
+    let controller = Some(Controller { uid: leader.into(), ..Controller::default() });
+    Some(Owner { uid: uid.into(), controller, body: Value::Null })
+}
+
 #[test]
 fn an_lws_group_is_one_leader_pod_and_the_workers_that_it_owns() {
     let mut world = World::new(json!({"startupPolicy": "LeaderCreated", "leaderWorkerTemplate": {"size": 5}}));
     add_to_lws(&mut world, "other-leader", "0", "0", "leaders");
     add_to_lws(&mut world, "leader", "1", "0", "leaders");
     add_to_lws(&mut world, "worker", "1", "1", "workers");
-    world.workers = Some(Workers { uid: "workers".into(), leader: "leader".into() });
+    world.subgroup_owner = lws_workers("workers", "leader");
     assert_eq!(world.passes("worker"), ["leader", "worker"]);
     assert_eq!(world.table("leader").group, "ml/train/1");
 
     world.remove("leader");
     add_to_lws(&mut world, "new-leader", "1", "0", "leaders");
     assert_eq!(world.waits("new-leader"), "1 of 2; rank 1 without a pod");
-    world.workers = Some(Workers { uid: "new-workers".into(), leader: "new-leader".into() });
+    world.subgroup_owner = lws_workers("new-workers", "new-leader");
     assert!(world.waits("worker").contains("not of the present attempt"));
     world.owner["spec"]["startupPolicy"] = "LeaderReady".into();
     world.refuses("new-leader", &["LeaderReady", "LeaderCreated"]);
@@ -222,7 +230,7 @@ fn an_lws_group_is_one_leader_pod_and_the_workers_that_it_owns() {
     (world.request.selector, world.request.rank_label, world.request.size) = (None, Some(index.into()), Some(2));
     assert_eq!(world.passes("new-leader"), ["new-leader", "new-worker"]);
     world.remove("new-worker");
-    world.workers = Some(Workers { uid: "workers".into(), leader: "leader".into() });
+    world.subgroup_owner = lws_workers("workers", "leader");
     assert_eq!(world.waits("new-leader"), "1 of 2; rank 1 without a pod");
 }
 

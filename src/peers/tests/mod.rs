@@ -10,10 +10,10 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::barrier::{Ask, Quorum, Rule, Verdict};
-use super::roster::{Roster, Seen, Workers};
-use super::spec::Spec;
-use super::{Refusal, Request, Table};
+use super::barrier::{Barrier, BarrierMode, Outcome, Quorum};
+use super::spec::GroupSpec;
+use super::state::{GroupState, Observed};
+use super::{CallError, GroupRequest, Table};
 use crate::cluster::owners::{Controller, Owner};
 use crate::cluster::pods::{Pod, Stage};
 use crate::cluster::services::Slice;
@@ -25,15 +25,15 @@ use crate::node::record::{ANNOTATION, PodRecord};
 struct World {
     pods: Vec<Pod>,
     owner: Value,
-    workers: Option<Workers>,
+    subgroup_owner: Option<Owner>,
     /// In place of one slice that lists each running pod with an address.
     slices: Option<Vec<Slice>>,
-    request: Request,
+    request: GroupRequest,
 }
 
 impl World {
     fn new(spec: Value) -> Self {
-        let request = Request { planes: vec!["data".into()], ..Request::default() };
+        let request = GroupRequest { planes: vec!["data".into()], ..GroupRequest::default() };
         Self { owner: json!({"spec": spec}), request, ..Self::default() }
     }
 
@@ -112,41 +112,48 @@ impl World {
         self.edit_record(uid, |record| record.released = Some(digest));
     }
 
-    fn roster(&self, uid: &str) -> Result<Roster, Refusal> {
-        let caller = self.pods.iter().find(|pod| pod.uid == uid).unwrap();
+    fn group_state(&self, uid: &str) -> Result<GroupState, CallError> {
+        let mut caller = self.pods.iter().find(|pod| pod.uid == uid).unwrap().clone();
+        // The agent keeps no others of its own node's pods.
+        caller.annotations.retain(|key, _| crate::workloads::annotations().contains(&key.as_str()));
         self.request.validate()?;
-        let spec = Spec::new(caller, &self.request, "train", &BTreeMap::from([("app".into(), "train".into())]))?;
+        let spec = GroupSpec::new(&caller, &self.request, "train", &BTreeMap::from([("app".into(), "train".into())]))?;
         let selected = self.pods.iter().filter(|pod| spec.selector.matches(&pod.labels));
         let running = self.pods.iter().filter(|pod| !pod.ips.is_empty() && !pod.stage.is_final());
         let slice = Slice { listed: running.map(|pod| pod.uid.clone()).collect(), terminating: Vec::new() };
-        let seen = Seen {
+        let seen = Observed {
             pods: selected.filter_map(|pod| spec.member(pod.clone())).map(Arc::new).collect(),
             slices: self.slices.clone().unwrap_or(vec![slice]).into_iter().map(Arc::new).collect(),
             layout: Arc::new(spec.layout(&Owner { body: self.owner.clone(), ..Owner::default() })),
-            workers: self.workers.clone().map(Arc::new),
+            subgroup_owner: self.subgroup_owner.clone().map(Arc::new),
         };
-        Roster::new(Arc::new(spec), seen)
+        GroupState::new(Arc::new(spec), seen)
     }
 
-    fn ask(&self, uid: &str) -> Ask {
-        Ask { uid: uid.into(), planes: self.request.planes.clone(), rule: Rule::of(&self.request), record: None }
+    fn barrier(&self, uid: &str) -> Barrier {
+        Barrier {
+            uid: uid.into(),
+            planes: self.request.planes.clone(),
+            mode: BarrierMode::of(&self.request),
+            record: None,
+        }
     }
 
-    fn verdict(&self, uid: &str) -> Result<Verdict, Refusal> {
-        self.ask(uid).judge(&self.roster(uid)?)
+    fn outcome(&self, uid: &str) -> Result<Outcome, CallError> {
+        self.barrier(uid).evaluate(&self.group_state(uid)?)
     }
 
     #[track_caller]
     fn quorum(&self, uid: &str) -> Quorum {
-        match self.verdict(uid) {
-            Ok(Verdict::Open(quorum)) => quorum,
+        match self.outcome(uid) {
+            Ok(Outcome::Open(quorum)) => quorum,
             other => panic!("{uid} does not pass: {other:?}"),
         }
     }
 
     #[track_caller]
     fn table(&self, uid: &str) -> Table {
-        self.quorum(uid).table(&self.roster(uid).unwrap(), &self.request.planes)
+        self.quorum(uid).table(&self.group_state(uid).unwrap(), &self.request.planes)
     }
 
     /// The UIDs in the caller's table, by rank.
@@ -157,15 +164,15 @@ impl World {
 
     #[track_caller]
     fn waits(&self, uid: &str) -> String {
-        match self.verdict(uid) {
-            Ok(Verdict::Wait(reason)) => reason,
+        match self.outcome(uid) {
+            Ok(Outcome::Wait(reason)) => reason,
             other => panic!("{uid} does not wait: {other:?}"),
         }
     }
 
     #[track_caller]
     fn refuses(&self, uid: &str, parts: &[&str]) {
-        let message = self.verdict(uid).unwrap_err().message;
+        let message = self.outcome(uid).unwrap_err().message;
         assert!(parts.iter().all(|part| message.contains(part)), "{message}");
     }
 }

@@ -7,21 +7,21 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 
 use super::group::Group;
-use super::roster::Seat;
-use super::spec::Spec;
-use super::{Code, Refusal};
+use super::spec::GroupSpec;
+use super::state::RankState;
+use super::{CallError, ErrorCode};
 use crate::cluster::Cluster;
 use crate::cluster::pods::Pod;
 
 /// The groups that are kept for one pod. One more pushes out the one that it joined first.
 const GROUPS_PER_POD: usize = 4;
 /// A pod may start this many groups at once, and then one every `START_INTERVAL`. Each start lists a whole group.
-const STARTS: u32 = 4;
+const START_BURST: u32 = 4;
 const START_INTERVAL: Duration = Duration::from_secs(5);
 
 /// The groups that have a pod on this node. Cheap to clone.
 #[derive(Clone, Default)]
-pub struct Groups(Arc<Mutex<HashMap<String, Local>>>);
+pub struct Groups(Arc<Mutex<HashMap<String, PodGroups>>>);
 
 /// One group, for `belay status`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,11 +39,11 @@ pub struct GroupStatus {
 }
 
 #[derive(Default)]
-struct Local {
+struct PodGroups {
     name: String,
     memberships: Vec<Arc<Membership>>,
-    /// When its starts so far would have been made, had they kept to the rate.
-    paid_until: Option<Instant>,
+    /// A token bucket, kept as the time at which it will be full again.
+    bucket_full_at: Option<Instant>,
 }
 
 /// One local pod in one group.
@@ -69,7 +69,7 @@ impl Groups {
     }
 
     /// Puts `pod` in the group that `spec` names, and starts that group if no local pod is in it yet.
-    pub(super) fn join(&self, cluster: &Cluster, pod: &Pod, spec: Spec) -> Result<Arc<Membership>, Refusal> {
+    pub(super) fn join(&self, cluster: &Cluster, pod: &Pod, spec: GroupSpec) -> Result<Arc<Membership>, CallError> {
         let mut pods = lock(&self.0);
         let mut all = pods.values().flat_map(|local| &local.memberships);
         let running = all.find(|it| *it.group.spec == spec).map(|it| it.group.clone());
@@ -78,7 +78,7 @@ impl Groups {
         local.memberships.retain(|it| !it.group.spec.is_outdated_for(pod));
         let group = match running {
             Some(group) => group,
-            None => local.pay_for_start(Instant::now()).map(|()| Arc::new(Group::start(cluster, spec)))?,
+            None => local.take_start_token(Instant::now()).map(|()| Arc::new(Group::start(cluster, spec)))?,
         };
         if let Some(membership) = local.memberships.iter().find(|it| Arc::ptr_eq(&it.group, &group)) {
             return Ok(membership.clone());
@@ -97,14 +97,14 @@ impl Groups {
     }
 }
 
-impl Local {
-    fn pay_for_start(&mut self, now: Instant) -> Result<(), Refusal> {
-        let paid_until = self.paid_until.map_or(now, |until| until.max(now)) + START_INTERVAL;
-        if paid_until > now + START_INTERVAL * STARTS {
-            let limit = format!("a pod may start {STARTS} at once, and then one every {START_INTERVAL:?}");
-            return Err(Code::Busy.because(format!("too many new groups: {limit}")));
+impl PodGroups {
+    fn take_start_token(&mut self, now: Instant) -> Result<(), CallError> {
+        let bucket_full_at = self.bucket_full_at.map_or(now, |until| until.max(now)) + START_INTERVAL;
+        if bucket_full_at > now + START_INTERVAL * START_BURST {
+            let limit = format!("a pod may start {START_BURST} at once, and then one every {START_INTERVAL:?}");
+            return Err(ErrorCode::Busy.because(format!("too many new groups: {limit}")));
         }
-        self.paid_until = Some(paid_until);
+        self.bucket_full_at = Some(bucket_full_at);
         Ok(())
     }
 }
@@ -117,9 +117,10 @@ impl Membership {
 
 fn status(group: &Group) -> GroupStatus {
     let mut status = GroupStatus { group: group.spec.name(), ..GroupStatus::default() };
-    if let Some(Ok(roster)) = &group.view.borrow().roster {
-        let present = roster.seats.iter().filter(|seat| matches!(seat, Seat::Live(pod) if pod.record.is_some()));
-        (status.size, status.present) = (roster.size, present.count() as u32);
+    if let Some(Ok(state)) = &group.view.borrow().state {
+        let present =
+            state.ranks.iter().filter(|rank_state| matches!(rank_state, RankState::Live(pod) if pod.record.is_some()));
+        (status.size, status.present) = (state.size, present.count() as u32);
     }
     status
 }
@@ -134,8 +135,9 @@ mod tests {
 
     #[test]
     fn a_pod_starts_four_groups_at_once_and_then_one_every_five_seconds() {
-        let (mut local, now) = (Local::default(), Instant::now());
-        let mut started = |at| (0..50).filter(|_| local.pay_for_start(now + Duration::from_secs(at)).is_ok()).count();
+        let (mut local, now) = (PodGroups::default(), Instant::now());
+        let mut started =
+            |at| (0..50).filter(|_| local.take_start_token(now + Duration::from_secs(at)).is_ok()).count();
         assert_eq!([0, 4, 5, 600].map(&mut started), [4, 0, 1, 4]);
     }
 }

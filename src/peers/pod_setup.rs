@@ -5,43 +5,43 @@ use std::time::{Duration, Instant};
 
 use futures::future::BoxFuture;
 
-use super::barrier::{Ask, Quorum, Rule};
-use super::member::Member;
-use super::{Call, Code, Peers, Refusal};
+use super::barrier::{Barrier, BarrierMode, Quorum};
+use super::member::GroupMember;
+use super::{Call, CallError, ErrorCode, Peers};
 use crate::blocking::blocking;
 use crate::cluster::pods::Pod;
 use crate::nic::{self, Fault, NicError, Nics, Sandbox};
 use crate::node::record::{self, PodRecord};
 
 /// How long a written record may take to come back through the watch before it is written again.
-const ECHO: Duration = Duration::from_secs(2);
-const WRITE_AGAIN: Duration = Duration::from_secs(5);
+const WATCH_DELAY: Duration = Duration::from_secs(2);
+const WRITE_RETRY: Duration = Duration::from_secs(5);
 
 /// The outcome of a step that may work later, with the reason why it has not yet.
-type Attempt<T> = Result<Result<T, String>, Refusal>;
+type Retryable<T> = Result<Result<T, String>, CallError>;
 
 /// A pod whose planes are configured and recorded. It holds the pod's network namespace, for this call only.
-pub struct Enrolment {
+pub struct PodSetup {
     pub record: PodRecord,
     sandbox: Sandbox,
     planes: Vec<String>,
     written: Instant,
-    /// The membership with which a probe last found a lasting fault.
-    suspect: Option<String>,
+    /// The digest with which a probe last found a lasting fault.
+    failed_digest: Option<String>,
 }
 
-impl Enrolment {
-    pub async fn new(call: &mut Call, planes: &[String]) -> Result<Self, Refusal> {
+impl PodSetup {
+    pub async fn new(call: &mut Call, planes: &[String]) -> Result<Self, CallError> {
         let sandbox = open_sandbox(call, !planes.is_empty()).await?;
-        let record = enrol(call, &sandbox, planes).await?;
-        Ok(Self { record, sandbox, planes: planes.to_vec(), written: Instant::now(), suspect: None })
+        let record = configure_and_record(call, &sandbox, planes).await?;
+        Ok(Self { record, sandbox, planes: planes.to_vec(), written: Instant::now(), failed_digest: None })
     }
 
-    /// Enrols again if the pod has lost its record, or got another address.
-    pub async fn refresh(&mut self, call: &mut Call) -> Result<(), Refusal> {
-        let stands = PodRecord::of(&*call.pod()?).is_some_and(|seen| seen.covers(&self.record));
-        if !stands && self.written.elapsed() >= ECHO {
-            self.record = enrol(call, &self.sandbox, &self.planes).await?;
+    /// Configures and records the planes again if the pod has lost its record, or got another address.
+    pub async fn refresh(&mut self, call: &mut Call) -> Result<(), CallError> {
+        let is_recorded = PodRecord::of(&*call.pod()?).is_some_and(|seen| seen.covers(&self.record));
+        if !is_recorded && self.written.elapsed() >= WATCH_DELAY {
+            self.record = configure_and_record(call, &self.sandbox, &self.planes).await?;
             self.written = Instant::now();
         }
         Ok(())
@@ -49,31 +49,33 @@ impl Enrolment {
 
     /// Checks the planes, and records the release. If the pod can end, the record comes before the answer, so that
     /// it is there for the other members however soon that is. Otherwise they can probe the pod itself.
-    pub async fn pass(&mut self, call: &Call, ask: &Ask, quorum: &Quorum) -> Attempt<()> {
-        if ask.rule == Rule::NoBarrier {
+    pub async fn release(&mut self, call: &Call, barrier: &Barrier, quorum: &Quorum) -> Retryable<()> {
+        if barrier.mode == BarrierMode::NoBarrier {
             return Ok(Ok(()));
         }
-        if let Err(error) = self.preflight(call, ask, quorum).await {
+        if let Err(error) = self.preflight(call, barrier, quorum).await {
             // Once could be the NIC of a pod that has just ended, or a lost packet.
-            if error.is_retryable() || self.suspect.replace(quorum.digest.clone()).as_ref() != Some(&quorum.digest) {
+            if error.is_retryable()
+                || self.failed_digest.replace(quorum.digest.clone()).as_ref() != Some(&quorum.digest)
+            {
                 return Ok(Err(error.to_string()));
             }
             if error.fault == Fault::DuplicateAddress && self.record.released.is_none() {
-                self.withdraw(call).await;
+                self.remove_nics(call).await;
             }
-            return Err(Code::Preflight.because(error.to_string()));
+            return Err(ErrorCode::Preflight.because(error.to_string()));
         }
         let release = |record: &mut PodRecord| record.released = Some(quorum.digest.clone());
         let pod = call.pod()?;
-        let sending = amend(call, pod.clone(), &self.sandbox, release).await;
-        if !pod.endless {
+        let sending = update_record(call, pod.clone(), &self.sandbox, release).await;
+        if !pod.restarts_always {
             return Ok(sending.await.map(drop));
         }
-        tokio::spawn(insist(&call.peers, pod, sending));
+        tokio::spawn(retry_write(&call.peers, pod, sending));
         Ok(Ok(()))
     }
 
-    async fn preflight(&self, call: &Call, ask: &Ask, quorum: &Quorum) -> Result<(), NicError> {
+    async fn preflight(&self, call: &Call, barrier: &Barrier, quorum: &Quorum) -> Result<(), NicError> {
         if self.planes.is_empty() {
             return Ok(());
         }
@@ -83,11 +85,11 @@ impl Enrolment {
         let (config, planes) = (call.peers.config(), self.planes.clone());
         blocking(move || nic::check_group(&config, &planes, members.iter().filter_map(with_nics))).await?;
 
-        let me = nic::Member { pod: &quorum.caller.name, nics: &self.record.planes };
+        let me = nic::PodNics { pod: &quorum.caller.name, nics: &self.record.planes };
         let sample = quorum.sample();
         let sample: Vec<_> = sample.iter().filter_map(with_nics).collect();
         let result = nic::probe(&self.sandbox, &self.planes, me, &sample).await;
-        let (Err(error), Rule::AtLeast(min)) = (&result, ask.rule) else { return result };
+        let (Err(error), BarrierMode::AtLeast(min)) = (&result, barrier.mode) else { return result };
         if error.fault != Fault::DeadPath {
             return result;
         }
@@ -103,13 +105,13 @@ impl Enrolment {
     }
 
     /// How many of `peers` answer on every plane.
-    async fn answers(&self, me: nic::Member<'_>, peers: &[nic::Member<'_>]) -> usize {
+    async fn answers(&self, me: nic::PodNics<'_>, peers: &[nic::PodNics<'_>]) -> usize {
         let probes = peers.chunks(1).map(|peer| nic::probe(&self.sandbox, &self.planes, me, peer));
         futures::future::join_all(probes).await.iter().filter(|probe| probe.is_ok()).count()
     }
 
     /// Gives up the pod's addresses, so that whoever else holds one of them keeps its traffic.
-    async fn withdraw(&self, call: &Call) {
+    async fn remove_nics(&self, call: &Call) {
         let mut nics = self.record.planes.clone();
         nics.retain(|plane, _| self.planes.contains(plane));
         let Ok(pod) = call.pod() else { return };
@@ -121,19 +123,22 @@ impl Enrolment {
     }
 }
 
-async fn open_sandbox(call: &Call, for_planes: bool) -> Result<Sandbox, Refusal> {
+async fn open_sandbox(call: &Call, for_planes: bool) -> Result<Sandbox, CallError> {
     let sandbox = Sandbox::open(call.process.pid).await?;
-    let (process, own_users) = (call.process.clone(), call.pod()?.own_users);
-    let foreign = blocking(move || process.has_foreign_network(own_users));
-    let foreign = foreign.await.map_err(|error| Code::Gone.because(format!("cannot inspect the caller: {error}")))?;
+    let (process, user_namespace) = (call.process.clone(), call.pod()?.user_namespace);
+    let foreign = blocking(move || process.has_foreign_network(user_namespace));
+    let foreign =
+        foreign.await.map_err(|error| ErrorCode::Gone.because(format!("cannot inspect the caller: {error}")))?;
     // Any process may make a user and a network namespace, and would have every capability over a NIC in there.
     if foreign && for_planes {
-        return Err(Code::Forbidden.because("the caller is in a network namespace of its own making, not its pod's"));
+        return Err(
+            ErrorCode::Forbidden.because("the caller is in a network namespace of its own making, not its pod's")
+        );
     }
     Ok(sandbox)
 }
 
-async fn enrol(call: &mut Call, sandbox: &Sandbox, planes: &[String]) -> Result<PodRecord, Refusal> {
+async fn configure_and_record(call: &mut Call, sandbox: &Sandbox, planes: &[String]) -> Result<PodRecord, CallError> {
     loop {
         let pod = call.pod()?;
         let recorded = match configure(call, &pod, sandbox, planes).await? {
@@ -147,7 +152,7 @@ async fn enrol(call: &mut Call, sandbox: &Sandbox, planes: &[String]) -> Result<
     }
 }
 
-async fn configure(call: &Call, pod: &Pod, sandbox: &Sandbox, planes: &[String]) -> Attempt<Nics> {
+async fn configure(call: &Call, pod: &Pod, sandbox: &Sandbox, planes: &[String]) -> Retryable<Nics> {
     let peers = &call.peers;
     if pod.ips.is_empty() {
         return Ok(Err("the API server does not show this pod's IP yet".into()));
@@ -159,7 +164,8 @@ async fn configure(call: &Call, pod: &Pod, sandbox: &Sandbox, planes: &[String])
         Ok(cluster) => cluster,
         Err(error) => return Ok(Err(error.to_string())),
     };
-    let pod = nic::Pod { namespace: pod.namespace.clone(), ips: pod.ips.clone(), annotations: pod.annotations.clone() };
+    let pod =
+        nic::PodInfo { namespace: pod.namespace.clone(), ips: pod.ips.clone(), annotations: pod.annotations.clone() };
     match nic::configure(sandbox, &peers.config(), cluster, &pod, planes).await {
         Ok(nics) => Ok(Ok(nics)),
         Err(error) if error.is_retryable() => Ok(Err(error.to_string())),
@@ -173,12 +179,12 @@ async fn write(
     sandbox: &Sandbox,
     change: impl FnOnce(&mut PodRecord),
 ) -> Result<PodRecord, String> {
-    amend(call, pod, sandbox, change).await.await
+    update_record(call, pod, sandbox, change).await.await
 }
 
 /// Changes the pod's record, and gives the write, for which later changes wait. Two containers of one pod may ask for
 /// different planes, so changes add up.
-async fn amend(
+async fn update_record(
     call: &Call,
     pod: Arc<Pod>,
     sandbox: &Sandbox,
@@ -198,8 +204,8 @@ async fn amend(
     })
 }
 
-/// Sees a write through that nobody waits for: after a failure it sends the newest record, until the pod is forgotten.
-fn insist(
+/// Finishes a write that nobody waits for. After a failure it sends the newest record, until the pod is forgotten.
+fn retry_write(
     peers: &Peers,
     pod: Arc<Pod>,
     first: BoxFuture<'static, Result<PodRecord, String>>,
@@ -208,7 +214,7 @@ fn insist(
     async move {
         let mut written = first.await.is_ok();
         while !written {
-            tokio::time::sleep(WRITE_AGAIN).await;
+            tokio::time::sleep(WRITE_RETRY).await;
             let Some(newest) = newest.upgrade() else { return };
             let newest = newest.lock().await;
             let Some(record) = newest.as_ref().map(PodRecord::to_json) else { return };
@@ -218,6 +224,6 @@ fn insist(
     }
 }
 
-fn with_nics(pod: &Arc<Member>) -> Option<nic::Member<'_>> {
-    Some(nic::Member { pod: &pod.name, nics: &pod.record.as_ref()?.planes })
+fn with_nics(pod: &Arc<GroupMember>) -> Option<nic::PodNics<'_>> {
+    Some(nic::PodNics { pod: &pod.name, nics: &pod.record.as_ref()?.planes })
 }

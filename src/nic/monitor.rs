@@ -1,7 +1,7 @@
-//! The kernel's word that a network namespace has changed.
+//! Netlink notifications that a network namespace has changed, as `ip monitor all-nsid` gets them.
 //!
 //! A socket in a pod's namespace would keep that alive. So these sockets are the node's, and one of them asks for the
-//! notices of every namespace to which the node has given a number.
+//! notifications of every namespace to which the node has given an nsid.
 
 use std::collections::BTreeSet;
 use std::io::{self, IoSliceMut};
@@ -24,33 +24,33 @@ use super::{Fault, NicError, Sandbox};
 const LINKS: [u32; 3] = [libc::RTNLGRP_LINK, libc::RTNLGRP_IPV4_IFADDR, libc::RTNLGRP_IPV6_IFADDR];
 const ROUTING: [u32; 4] =
     [libc::RTNLGRP_IPV4_ROUTE, libc::RTNLGRP_IPV6_ROUTE, libc::RTNLGRP_IPV4_RULE, libc::RTNLGRP_IPV6_RULE];
-/// The most notices that are read before other tasks get the thread.
+/// The most notifications that are read before other tasks get the thread.
 const BATCH: usize = 256;
 
 /// A subscription to changes. It keeps no pod's namespace alive.
-pub struct Changes(
+pub struct NetlinkMonitor(
     // A netlink socket. This type only serves to wait on it.
     UnixDatagram,
 );
 
-/// Where something has changed.
+/// The network namespace in which something has changed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Place {
+pub enum NetnsId {
     /// In the node's namespace.
     Node,
-    /// In the namespace that has this number on the node.
+    /// In the namespace that has this nsid on the node.
     Pod(i32),
-    /// Notices were lost, so it could be anywhere.
+    /// Notifications were lost, so it could be anywhere.
     Unknown,
 }
 
-impl Changes {
+impl NetlinkMonitor {
     /// Follows the node's links and addresses.
     pub async fn of_node() -> Result<Self, NicError> {
         Self::open(false).await
     }
 
-    /// Follows links, addresses, routes and rules: the node's, and those of each pod that [`Place::of`] has seen.
+    /// Follows links, addresses, routes and rules: the node's, and those of each pod that [`NetnsId::of`] has seen.
     pub async fn of_pods() -> Result<Self, NicError> {
         Self::open(true).await
     }
@@ -73,24 +73,24 @@ impl Changes {
     }
 
     /// Waits for changes, and says where they were. Safe to cancel.
-    pub async fn next(&mut self) -> Result<BTreeSet<Place>, NicError> {
-        let mut places = BTreeSet::new();
-        while places.is_empty() {
+    pub async fn next(&mut self) -> Result<BTreeSet<NetnsId>, NicError> {
+        let mut changed = BTreeSet::new();
+        while changed.is_empty() {
             self.0.readable().await.map_err(NicError::kernel("wait for the kernel's notices"))?;
             for _ in 0..BATCH {
                 match self.0.try_io(Interest::READABLE, || receive(&self.0)) {
-                    Ok(place) => places.insert(place),
+                    Ok(netns) => changed.insert(netns),
                     Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
                     Err(error) => return Err(NicError::kernel("read the kernel's notices")(error)),
                 };
             }
         }
-        Ok(places)
+        Ok(changed)
     }
 }
 
-impl Place {
-    /// What [`Changes`] calls this sandbox, for as long as it lives. Gives it a number if it has none.
+impl NetnsId {
+    /// What [`NetlinkMonitor`] calls this sandbox, for as long as it lives. Gives it an nsid if it has none.
     pub async fn of(sandbox: &Sandbox) -> Result<Self, NicError> {
         if sandbox.is_host() {
             return Ok(Self::Node);
@@ -102,7 +102,7 @@ impl Place {
             let mut any_number = named.clone();
             any_number.attributes.push(NsidAttribute::Id(-1));
             let found = match netlink.change(Request::NewNsId(any_number)) {
-                Err(refusal) if refusal.errno() != Errno::EEXIST => Err(refusal),
+                Err(error) if error.errno() != Errno::EEXIST => Err(error),
                 _ => netlink.get(Request::GetNsId(named), number),
             };
             let failed = |cause: String| Fault::Kernel.because(format!("cannot number the pod's namespace: {cause}"));
@@ -119,19 +119,19 @@ fn number(payload: &[u8]) -> Option<i32> {
     })
 }
 
-/// Takes one notice off the socket. Only its origin counts, because the state is read afresh.
-fn receive(socket: &UnixDatagram) -> io::Result<Place> {
+/// Takes one notification off the socket. Only its origin counts, because the state is read afresh.
+fn receive(socket: &UnixDatagram) -> io::Result<NetnsId> {
     let (mut header, mut control) = ([0; 16], nix::cmsg_space!(i32));
     let mut buffers = [IoSliceMut::new(&mut header)];
-    let notice = match recvmsg::<()>(socket.as_raw_fd(), &mut buffers, Some(&mut control), MsgFlags::empty()) {
-        Err(Errno::ENOBUFS | Errno::EINTR) => return Ok(Place::Unknown),
+    let message = match recvmsg::<()>(socket.as_raw_fd(), &mut buffers, Some(&mut control), MsgFlags::empty()) {
+        Err(Errno::ENOBUFS | Errno::EINTR) => return Ok(NetnsId::Unknown),
         result => result?,
     };
-    let number = notice.cmsgs()?.find_map(|message| match message {
+    let number = message.cmsgs()?.find_map(|message| match message {
         ControlMessageOwned::Unknown(it) if it.cmsg_header.cmsg_type == libc::NETLINK_LISTEN_ALL_NSID => {
             it.data_bytes.first_chunk().copied().map(i32::from_ne_bytes)
         }
         _ => None,
     });
-    Ok(number.map_or(Place::Node, Place::Pod))
+    Ok(number.map_or(NetnsId::Node, NetnsId::Pod))
 }

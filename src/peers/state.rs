@@ -1,0 +1,203 @@
+//! Who holds each rank of a group: slices, pods and owner, joined. Pure, and linear in the group.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use super::member::GroupMember;
+use super::request::too_large;
+use super::spec::{GroupSpec, Ranking};
+use super::{CallError, ErrorCode, MAX_GROUP_SIZE};
+use crate::cluster::owners::Owner;
+use crate::cluster::services::Slice;
+use crate::workloads::{Layout, Placement, SubgroupPod};
+
+/// What the API says about a group.
+#[derive(Clone, Debug, Default)]
+pub struct Observed {
+    pub pods: Vec<Arc<GroupMember>>,
+    pub slices: Vec<Arc<Slice>>,
+    /// The owner's. When flags give the ranks, only its restarts count.
+    pub layout: Arc<Layout>,
+    /// See [`crate::workloads::SubgroupOwner`].
+    pub subgroup_owner: Option<Arc<Owner>>,
+}
+
+/// A group at one moment.
+#[derive(Debug)]
+pub struct GroupState {
+    pub spec: Arc<GroupSpec>,
+    pub layout: Arc<Layout>,
+    /// The number of ranks, if anything says.
+    pub size: Option<u32>,
+    /// By rank. There are more than `size` only when too many pods are ranked by name.
+    pub ranks: Vec<RankState>,
+    /// Every pod, whether it has a rank or not.
+    placements: Vec<(Arc<GroupMember>, Placement)>,
+}
+
+/// The state of one rank, with the pod that holds it.
+#[derive(Clone, Debug, PartialEq)]
+pub enum RankState {
+    Empty,
+    Terminating(Arc<GroupMember>),
+    Finished(Arc<GroupMember>),
+    /// Its pod is in no slice, as is any pod without an address.
+    Unlisted(Arc<GroupMember>),
+    Live(Arc<GroupMember>),
+    /// Two pods have this rank, and neither is on its way out.
+    Conflict(Arc<GroupMember>, Arc<GroupMember>),
+}
+
+impl GroupState {
+    pub fn new(spec: Arc<GroupSpec>, mut observed: Observed) -> Result<Self, CallError> {
+        let size = spec.size.map(u64::from).or_else(|| spec.job().map(|_| observed.layout.size()));
+        let mut candidates = candidates(&observed);
+        let superseded = superseded(&spec, &observed, &candidates);
+        candidates
+            .iter_mut()
+            .zip(&superseded)
+            .filter(|(_, out)| **out)
+            .for_each(|(candidate, _)| *candidate = RankState::Empty);
+        if spec.job().is_none() {
+            observed.layout = Arc::default();
+        }
+        observed.layout.check_tasks().map_err(|cause| ErrorCode::TooLarge.because(cause))?;
+        let mut placements = match spec.ranking {
+            Ranking::Framework => by_framework(&observed),
+            Ranking::Label(_) => {
+                let rank =
+                    |pod: &Arc<GroupMember>| pod.position.as_ref().map(|position| Placement::Rank(position.index));
+                observed.pods.iter().map(|pod| rank(pod).unwrap_or(Placement::OutOfRange)).collect()
+            }
+            Ranking::Name => by_name(&observed.pods, &candidates, spec.size),
+        };
+        placements
+            .iter_mut()
+            .zip(superseded)
+            .filter(|(_, out)| *out)
+            .for_each(|(placement, _)| *placement = Placement::Superseded);
+        let used =
+            placements.iter().filter_map(|placement| placement.rank()).max().map_or(0, |rank| u64::from(rank) + 1);
+        let ranks = if spec.ranking == Ranking::Name { used.max(size.unwrap_or(0)) } else { size.unwrap_or(used) };
+        if ranks.max(observed.layout.size()) > MAX_GROUP_SIZE.into() {
+            return Err(too_large(ranks.max(observed.layout.size())));
+        }
+        let mut ranks = vec![RankState::Empty; ranks as usize];
+        for (placement, candidate) in placements.iter_mut().zip(candidates) {
+            match placement.rank().map(|rank| ranks.get_mut(rank as usize)) {
+                Some(Some(rank_state)) => {
+                    *rank_state = std::mem::replace(rank_state, RankState::Empty).merge(candidate)
+                }
+                Some(None) => *placement = Placement::OutOfRange,
+                None => {}
+            }
+        }
+        let size = size.and_then(|size| size.try_into().ok());
+        Ok(Self {
+            spec,
+            layout: observed.layout,
+            size,
+            ranks,
+            placements: observed.pods.into_iter().zip(placements).collect(),
+        })
+    }
+
+    /// The pod with this UID and its placement, if the watch has seen it.
+    pub fn find(&self, uid: &str) -> Option<&(Arc<GroupMember>, Placement)> {
+        self.placements.iter().find(|(pod, _)| pod.uid == uid)
+    }
+}
+
+impl RankState {
+    fn active(&self) -> Option<&Arc<GroupMember>> {
+        match self {
+            Self::Unlisted(pod) | Self::Live(pod) | Self::Conflict(pod, _) => Some(pod),
+            _ => None,
+        }
+    }
+
+    /// Whether a pod that may yet run holds it.
+    pub fn is_taken(&self) -> bool {
+        self.active().is_some()
+    }
+
+    /// Decides between two pods of one rank, the same way on every node.
+    fn merge(self, other: Self) -> Self {
+        if let (Some(one), Some(two)) = (self.active(), other.active()) {
+            return Self::Conflict(one.clone(), two.clone());
+        }
+        if other.priority() > self.priority() { other } else { self }
+    }
+
+    fn priority(&self) -> (u8, i64) {
+        match self {
+            Self::Empty => (0, 0),
+            Self::Terminating(pod) => (1, pod.created),
+            Self::Finished(pod) => (2, pod.created),
+            Self::Unlisted(_) | Self::Live(_) | Self::Conflict(..) => (3, 0),
+        }
+    }
+}
+
+/// For each pod, the state of its rank if no other pod had that rank.
+fn candidates(observed: &Observed) -> Vec<RankState> {
+    let listed: HashSet<&String> = observed.slices.iter().flat_map(|slice| &slice.listed).collect();
+    let terminating: HashSet<&String> = observed.slices.iter().flat_map(|slice| &slice.terminating).collect();
+    let candidate = |pod: &Arc<GroupMember>| match pod.clone() {
+        // A pod that was deleted while it ran ends as Failed or Succeeded too, and must not pass for one that finished.
+        pod if pod.terminating || terminating.contains(&pod.uid) => RankState::Terminating(pod),
+        // Ahead of the slices, which can go on listing a pod that has finished.
+        pod if pod.stage.is_final() => RankState::Finished(pod),
+        pod if listed.contains(&pod.uid) && !pod.ips.is_empty() => RankState::Live(pod),
+        pod => RankState::Unlisted(pod),
+    };
+    observed.pods.iter().map(candidate).collect()
+}
+
+/// For each pod, whether a later attempt has taken its place though its labels do not say so.
+fn superseded(spec: &GroupSpec, observed: &Observed, candidates: &[RankState]) -> Vec<bool> {
+    let placer = observed.layout.placer();
+    let by_subgroup_owner = spec.subgroup_owner().map(|(subgroup, owner)| {
+        let pods = observed.pods.iter().zip(candidates).map(|(pod, candidate)| SubgroupPod {
+            name: &pod.name,
+            uid: &pod.uid,
+            controller: &pod.controller,
+            active: candidate.is_taken(),
+        });
+        (owner.superseded)(
+            subgroup,
+            observed.subgroup_owner.as_deref(),
+            &pods.collect::<Vec<_>>(),
+            spec.job().is_none(),
+        )
+    });
+    let is_superseded = |(at, pod): (usize, &Arc<GroupMember>)| {
+        let Some(position) = &pod.in_job else { return false };
+        placer(position) == Placement::Superseded || by_subgroup_owner.as_ref().is_some_and(|pods| pods[at])
+    };
+    observed.pods.iter().enumerate().map(is_superseded).collect()
+}
+
+fn by_framework(observed: &Observed) -> Vec<Placement> {
+    let placer = observed.layout.placer();
+    observed.pods.iter().map(|pod| pod.position.as_ref().map_or(Placement::OutOfRange, &placer)).collect()
+}
+
+/// Pods that passed and exited keep their turn, unless replacements have left no room for them.
+fn by_name(pods: &[Arc<GroupMember>], candidates: &[RankState], size: Option<u32>) -> Vec<Placement> {
+    let passed = |rank_state: &RankState| matches!(rank_state, RankState::Finished(pod) if pod.released().is_some());
+    let room =
+        size.is_some_and(|size| candidates.iter().filter(|it| it.is_taken() || passed(it)).count() <= size as usize);
+    let ranked = candidates
+        .iter()
+        .zip(pods)
+        .enumerate()
+        .filter(|(_, (rank_state, _))| rank_state.is_taken() || (room && passed(rank_state)));
+    let mut order: Vec<_> = ranked.map(|(at, (_, pod))| (pod.name_order(), at)).collect();
+    order.sort_unstable();
+    let mut placements = vec![Placement::OutOfRange; pods.len()];
+    for (rank, (_, at)) in (0..).zip(order) {
+        placements[at] = Placement::Rank(rank);
+    }
+    placements
+}

@@ -86,7 +86,6 @@ fn a_duration_reads_in_any_units_and_needs_one() {
 
 #[test]
 fn files_as_people_save_them_read_the_same() {
-    let utf16 = |text: &str, unit: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(unit).collect::<Vec<_>>();
     let windows = format!("\u{feff}{}", CLEAN.replace('\n', "\r\n"));
     let texts = [
         windows.clone(),
@@ -100,17 +99,66 @@ fn files_as_people_save_them_read_the_same() {
         edit("[10.244.0.0/16]", "10.244.0.0/16").replace("[\"*\"]", "'*'").replace("eth1", "[eth1]"),
         edit("mode: macvlan", "<<: {mode: macvlan, mtu: 1500}\n    routes:"),
         CLEAN.replacen("9000", "&size 9000", 1).replace("port: 9000", "port: *size"),
+        format!("  {}", CLEAN.replace('\n', "\n  ")),
+        format!("# réseau\n{}", edit("planes:", &format!("planes:{}", "\n  # a long note".repeat(200)))),
         config_map(CLEAN),
+        format!("---\n---\n{}", config_map(&windows)),
     ];
-    let encoded = [
-        utf16(&windows, u16::to_le_bytes),
-        utf16(&windows, u16::to_be_bytes),
-        utf16(CLEAN, u16::to_le_bytes),
-        [b"# r\xe9seau\n", CLEAN.as_bytes()].concat(),
-    ];
+    let encoded = [utf16(&windows, u16::to_le_bytes), utf16(&windows, u16::to_be_bytes)];
     for bytes in texts.map(String::into_bytes).into_iter().chain(encoded) {
         assert_eq!(parse(&bytes), parse(CLEAN), "{}", String::from_utf8_lossy(&bytes));
     }
+}
+
+fn utf16(text: &str, unit: fn(u16) -> [u8; 2]) -> Vec<u8> {
+    text.encode_utf16().flat_map(unit).collect()
+}
+
+#[test]
+fn bytes_that_do_not_decode_are_refused_with_their_line() {
+    let marked = utf16(&format!("\u{feff}{}", CLEAN.trim_end()), u16::to_le_bytes);
+    let cases = [
+        ([CLEAN.as_bytes(), b"# r\xe9seau\n"].concat(), "line 15: this is neither UTF-8 nor UTF-16"),
+        (marked[..marked.len() - 1].to_vec(), "line 14: this is neither UTF-8 nor UTF-16"),
+        (utf16(CLEAN, u16::to_le_bytes), "UTF-16 with a byte-order mark"),
+        (utf16(CLEAN, u16::to_be_bytes), "UTF-16 with a byte-order mark"),
+        (utf16(&format!("# a comment\n{CLEAN}"), u16::to_le_bytes), "UTF-16 with a byte-order mark"),
+    ];
+    for (bytes, cause) in cases {
+        let error = Config::parse(&bytes).unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn an_empty_value_is_the_same_as_leaving_its_key_out() {
+    let empty = |keys: &str| keys.split(' ').map(|key| format!("{key}: ")).collect::<Vec<_>>().join(", ");
+    let fencing =
+        empty("mode profile watchdog loadSoftdog port budget onDeadKubelet onDeadRuntime repeatLimit networks");
+    let text = format!("podCIDRs: ~\nplanes: {{}}\nfencing: {{{fencing}}}\nreadiness: {{repairAfter: null}}");
+    assert_eq!(parse(text), Config::default());
+    let plane = empty("interface parent vlan network subnet range gateway routes mtu namespaces");
+    assert_eq!(parse(with_plane(&format!("name: x, mode: adopt, {plane}"))), parse(with_plane("name: x, mode: adopt")));
+}
+
+#[test]
+fn a_single_name_keeps_its_spelling_where_yaml_would_see_a_number_or_a_boolean() {
+    for name in ["no", "y", "true", "1e3", "007", "0x10", "1234", "123456789012345678901234567890"] {
+        assert_eq!(parse(edit("[\"*\"]", name)).planes[0].namespaces, [name]);
+    }
+    assert_eq!(parse(edit("eth1", "1.10")).planes[0].parent, [Parent::Name("1.10".into())]);
+}
+
+#[test]
+fn planes_share_settings_through_an_anchor_and_errors_in_them_keep_their_key() {
+    let shared = |keys: &str| format!("planes:\n- &a {{name: a, mode: host, parent: eth1}}\n- <<: *a\n  {keys}\n");
+    let planes = parse(shared("name: b")).planes;
+    assert_eq!((planes[1].name.as_str(), &planes[1].parent), ("b", &planes[0].parent));
+    assert_refused(&[
+        (shared("vlan: 7"), "line 3: planes[1].name: ", "rename one"),
+        (shared("vlam: 7"), "line 4: planes[1].vlam: unknown key", "did you mean `vlan`?"),
+        (shared("name: b") + "fencing: *a", "line 5: fencing.name: unknown key", "one of mode, profile"),
+    ]);
 }
 
 fn config_map(config: &str) -> String {
@@ -141,7 +189,7 @@ fn broken_yaml_is_refused_with_its_line() {
         ("[".repeat(100), "line 1: ", "check the"),
         (
             (1..30).fold("a0: &a0 x\n".into(), |text, n| format!("{text}a{n}: &a{n} [*a{0}, *a{0}]\n", n - 1)),
-            "line 18: ",
+            "line 17: ",
             "aliases",
         ),
         ("#".repeat(2 << 20), "line 1: ", "over 1 MiB"),
@@ -170,6 +218,9 @@ fn a_wrong_key_or_value_gets_a_suggestion() {
         (edit("port: 9000", "port: 0"), "line 13: fencing.port: ", "above 0"),
         (edit("port: 9000", "budget: 120%"), "line 13: fencing.budget: ", "10%"),
         (edit("port: 9000", "watchdog: watchdog0"), "line 13: fencing.watchdog: ", "/dev/watchdog"),
+        (edit("port: 9000", "repeatLimit: -1"), "line 13: fencing.repeatLimit: ", "whole number"),
+        (edit("port: 9000", "port: [9000]"), "line 13: fencing.port: ", "a single value"),
+        ("fencing: taint".into(), "line 1: fencing: ", "`key: value` pairs"),
         (edit("true", "maybe"), "line 14: fencing.loadSoftdog: ", "true or false"),
         (edit("172.20.0.0/15", "172.20.0.1/15"), "line 6: planes[0].subnet: ", "write 172.20.0.0/15"),
         (edit("172.20.0.0/15", "172.020.0.0/15"), "line 6: planes[0].subnet: ", "no prefix"),

@@ -6,13 +6,13 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 
 use super::group::{Barrier, Which, emit, log};
-use crate::config;
 use crate::csi;
 use crate::inject::{self, Injection};
 use crate::socket::DEFAULT_SOCKET;
+use crate::yaml::{self, Limits};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -49,21 +49,16 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         false => (args.filename.display().to_string(), File::open(&args.filename).map_err(Into::into).and_then(read)),
     };
     let manifest = manifest.with_context(|| format!("cannot read {name}"))?;
-    let (manifest, warnings) = injection.apply(&manifest).with_context(|| format!("cannot inject into {name}"))?;
-    warnings.iter().for_each(|warning| log(&format!("warning: {warning}")));
+    let (manifest, warnings) = injection
+        .apply(&manifest)
+        .map_err(|error| anyhow!("cannot inject into {name}: {}", yaml::shorten(&format!("{error:#}"))))?;
+    warnings.iter().for_each(|warning| log(&format!("warning: {}", yaml::shorten(warning))));
     emit(manifest.strip_suffix('\n').unwrap_or(&manifest))?;
     Ok(ExitCode::SUCCESS)
 }
 
-/// Bytes that do not decode are refused, since the manifest is printed again.
-fn read(mut source: impl Read) -> anyhow::Result<String> {
-    let mut bytes = Vec::new();
-    source.read_to_end(&mut bytes)?;
-    let text = match config::utf16(&bytes) {
-        Some(units) => String::from_utf16(&units).ok(),
-        None => String::from_utf8(bytes).ok(),
-    };
-    text.filter(|text| !text.contains('\0')).context("it is neither UTF-8 nor UTF-16 text")
+fn read(source: impl Read) -> anyhow::Result<String> {
+    Ok(yaml::decode(&yaml::read(source, Limits::MANIFEST)?, Limits::MANIFEST)?)
 }
 
 /// The flags that go on to `belay wait`.

@@ -1,6 +1,6 @@
 //! The rules that keep derived addresses unique, and planes out of the primary network's way.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::net::IpAddr;
 
 use ipnet::IpNet;
@@ -8,9 +8,37 @@ use ipnet::IpNet;
 use super::validate::Findings;
 use super::{Config, Plane, PlaneMode};
 
+/// What the config uses, kept so that no rule has to walk all of it for each plane or route.
+struct InUse<'a> {
+    /// The pod CIDRs, by their first address.
+    pod_cidrs: BTreeMap<IpAddr, IpNet>,
+    /// Each `gateway` and `via`, with the first plane that names it.
+    routers: BTreeMap<IpAddr, &'a Plane>,
+    /// The ranges of the planes that have been checked so far: at most two for each.
+    ranges: Vec<(IpNet, &'a Plane)>,
+}
+
+impl<'a> InUse<'a> {
+    fn new(config: &'a Config) -> Self {
+        let mut routers = BTreeMap::new();
+        for plane in &config.planes {
+            for router in plane.gateway.iter().copied().chain(plane.routes.iter().filter_map(|route| route.via)) {
+                routers.entry(router).or_insert(plane);
+            }
+        }
+        let pod_cidrs = config.pod_cidrs.iter().map(|cidr| (cidr.network(), *cidr)).collect();
+        Self { pod_cidrs, routers, ranges: Vec::new() }
+    }
+
+    /// One comparison is enough, because pod CIDRs that overlap each other are refused.
+    fn pod_cidr_overlapping(&self, net: &IpNet) -> Option<IpNet> {
+        self.pod_cidrs.range(..=net.broadcast()).next_back().map(|(_, cidr)| *cidr).filter(|cidr| overlap(cidr, net))
+    }
+}
+
 pub(super) fn validate(config: &Config, found: &mut Findings) {
     for (index, cidr) in config.pod_cidrs.iter().enumerate() {
-        if let Some(other) = overlapping(cidr, &config.pod_cidrs[..index]) {
+        if let Some(other) = config.pod_cidrs[..index].iter().find(|other| overlap(cidr, other)) {
             found.add(format!("podCIDRs[{index}]"), format!("{cidr} overlaps {other}; list each address once"));
         }
     }
@@ -23,6 +51,7 @@ pub(super) fn validate(config: &Config, found: &mut Findings) {
             format!("addresses are derived from podCIDRs, which is missing; {fix}"),
         );
     }
+    let mut in_use = InUse::new(config);
     for (index, plane) in config.planes.iter().enumerate() {
         let mut report = |key: &str, message: String| found.add(format!("planes[{index}].{key}"), message);
         let gateways = plane.gateway.iter().copied().map(IpNet::from).collect();
@@ -33,43 +62,42 @@ pub(super) fn validate(config: &Config, found: &mut Findings) {
             report(key, "two are of one address family; keep at most one IPv4 and one IPv6".into());
             continue;
         }
-        if subnets(config, plane, &mut report) {
-            ranges(config, index, &mut report);
+        if subnets(&in_use, plane, &mut report) {
+            ranges(config, &in_use, plane, &mut report);
         }
-        routes(config, plane, &mut report);
+        routes(&in_use, plane, &mut report);
+        in_use.ranges.extend(owned(plane).into_iter().map(|range| (range, plane)));
     }
 }
 
-/// Whether the subnets are sound, and the ranges inside them.
-fn subnets(config: &Config, plane: &Plane, report: &mut impl FnMut(&str, String)) -> bool {
-    let mut sound = true;
+/// Whether the subnets are valid, and the ranges inside them.
+fn subnets(in_use: &InUse, plane: &Plane, report: &mut impl FnMut(&str, String)) -> bool {
+    let mut valid = true;
     for (index, subnet) in plane.subnet.iter().enumerate() {
         let ip = subnet.addr();
         let problem = if ip.is_unspecified() || ip.is_loopback() || ip.is_multicast() || is_link_local(ip) {
             format!("{subnet} holds no usable unicast addresses; choose one such as 172.20.0.0/16 or fd00:20::/64")
-        } else if let Some(cidr) = overlapping(subnet, &config.pod_cidrs).filter(|_| plane.mode != PlaneMode::Host) {
+        } else if let Some(cidr) = in_use.pod_cidr_overlapping(subnet).filter(|_| plane.mode != PlaneMode::Host) {
             format!("{subnet} overlaps the pod CIDR {cidr}; choose a subnet outside podCIDRs")
         } else {
             continue;
         };
         report(&format!("subnet[{index}]"), problem);
-        sound = false;
+        valid = false;
     }
     for (index, range) in plane.range.iter().enumerate() {
         if !plane.subnet.iter().any(|subnet| subnet.contains(range)) {
             report(&format!("range[{index}]"), format!("{range} is not inside `subnet`; correct one of them"));
-            sound = false;
+            valid = false;
         }
     }
-    sound
+    valid
 }
 
-fn ranges(config: &Config, index: usize, report: &mut impl FnMut(&str, String)) {
-    let plane = &config.planes[index];
+fn ranges(config: &Config, in_use: &InUse, plane: &Plane, report: &mut impl FnMut(&str, String)) {
     for range in owned(plane) {
         let key = if plane.range.contains(&range) { "range" } else { "subnet" };
-        let rival = config.planes[..index].iter().find_map(|other| Some((other, overlapping(&range, &owned(other))?)));
-        if let Some((other, theirs)) = rival {
+        if let Some((theirs, other)) = in_use.ranges.iter().find(|(theirs, _)| overlap(&range, theirs)) {
             report(
                 key,
                 format!("{range} overlaps {theirs} of plane {}; give each plane a `range` of its own", other.name),
@@ -86,18 +114,14 @@ fn ranges(config: &Config, index: usize, report: &mut impl FnMut(&str, String)) 
             };
             report(key, format!("{range} is too small to hold an address for each one in podCIDRs; {fix}"));
         }
-        let mut routers = config.planes.iter().flat_map(|other| {
-            let hops = other.routes.iter().filter_map(|route| route.via);
-            other.gateway.iter().copied().chain(hops).map(move |router| (other, router))
-        });
-        if let Some((other, router)) = routers.find(|(_, router)| range.contains(router)) {
+        if let Some((router, other)) = in_use.routers.range(range.network()..=range.broadcast()).next() {
             let covers = format!("{range} covers the gateway {router} of plane {}, which a pod could get", other.name);
             report(key, format!("{covers}; set `range` to a part of the subnet that leaves it out"));
         }
     }
 }
 
-fn routes(config: &Config, plane: &Plane, report: &mut impl FnMut(&str, String)) {
+fn routes(in_use: &InUse, plane: &Plane, report: &mut impl FnMut(&str, String)) {
     // An adopted NIC may bring a subnet that the config does not state.
     let has_family = |ip| plane.subnet.is_empty() || plane.subnet.iter().any(|net| same_family(net.addr(), ip));
     let off_link = |ip: IpAddr| {
@@ -112,7 +136,7 @@ fn routes(config: &Config, plane: &Plane, report: &mut impl FnMut(&str, String))
         let to = route.to;
         let (key, message) = if to.prefix_len() == 0 {
             ("to", "a default route would take the pod's other traffic; set `gateway` instead".into())
-        } else if let Some(cidr) = overlapping(&to, &config.pod_cidrs) {
+        } else if let Some(cidr) = in_use.pod_cidr_overlapping(&to) {
             ("to", format!("{to} overlaps the pod CIDR {cidr}, and would take its traffic; narrow the route"))
         } else if !has_family(to.addr()) {
             ("to", format!("the plane has no subnet in the address family of {to}; add one, or remove the route"))
@@ -141,8 +165,8 @@ fn host_bits_needed(config: &Config) -> u32 {
     total.and_then(u128::checked_next_power_of_two).map_or(128, u128::trailing_zeros)
 }
 
-fn overlapping(net: &IpNet, others: &[IpNet]) -> Option<IpNet> {
-    others.iter().copied().find(|other| other.contains(net) || net.contains(other))
+fn overlap(a: &IpNet, b: &IpNet) -> bool {
+    a.contains(b) || b.contains(a)
 }
 
 fn same_family(a: IpAddr, b: IpAddr) -> bool {

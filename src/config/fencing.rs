@@ -6,7 +6,8 @@ use std::path::PathBuf;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::values;
+use super::fields;
+use super::values::Subnet;
 use crate::protocol::agent::Settings;
 pub use crate::protocol::budget::Budget;
 use crate::protocol::command::ArmParams;
@@ -15,7 +16,7 @@ use crate::protocol::time::Timing;
 
 /// Whether and how nodes fence themselves.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+#[serde(from = "Section")]
 pub struct FencingConfig {
     /// Which nodes arm.
     pub mode: Mode,
@@ -28,7 +29,6 @@ pub struct FencingConfig {
     /// The UDP port of the keepers' heartbeats.
     pub port: NonZeroU16,
     /// How many nodes may be fenced at their own request at one time.
-    #[serde(deserialize_with = "budget")]
     pub budget: Budget,
     /// Request a fence when the kubelet is dead.
     pub on_dead_kubelet: bool,
@@ -37,24 +37,12 @@ pub struct FencingConfig {
     /// A node that is fenced this many times in a row stays tainted. Zero is no limit.
     pub repeat_limit: u32,
     /// More networks to heartbeat on, beside the Node's own addresses.
-    #[serde(deserialize_with = "values::list::<_, values::Subnet, _>")]
     pub networks: Vec<IpNet>,
 }
 
 impl Default for FencingConfig {
     fn default() -> Self {
-        Self {
-            mode: Mode::default(),
-            profile: Profile::default(),
-            watchdog: "/dev/watchdog".into(),
-            load_softdog: false,
-            port: NonZeroU16::new(9757).expect("not zero"),
-            budget: Budget::Percent(10),
-            on_dead_kubelet: false,
-            on_dead_runtime: false,
-            repeat_limit: 3,
-            networks: Vec::new(),
-        }
+        Section::default().into()
     }
 }
 
@@ -90,16 +78,80 @@ pub enum Profile {
     Patient,
 }
 
-/// Reads `3` or `10%`.
-fn budget<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Budget, D::Error> {
-    let text = String::deserialize(deserializer)?;
-    let budget = match text.trim().strip_suffix('%') {
-        Some(share) => share.trim().parse().ok().filter(|share| *share <= 100).map(Budget::Percent),
-        None => text.trim().parse().ok().map(Budget::Nodes),
-    };
-    budget.ok_or_else(|| {
-        serde::de::Error::custom(format!(
-            "`{text}` is no budget; write a number of nodes such as 2, or a share up to 100% such as 10%"
-        ))
-    })
+/// The section as it is written, where any key may be missing or empty.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+struct Section {
+    mode: Option<Mode>,
+    profile: Option<Profile>,
+    watchdog: Option<PathBuf>,
+    load_softdog: Option<bool>,
+    port: Option<Port>,
+    budget: Option<NodesOrPercent>,
+    on_dead_kubelet: Option<bool>,
+    on_dead_runtime: Option<bool>,
+    repeat_limit: Option<Count>,
+    #[serde(deserialize_with = "fields::list::<_, Subnet, _>")]
+    networks: Vec<IpNet>,
+}
+
+impl From<Section> for FencingConfig {
+    fn from(section: Section) -> Self {
+        Self {
+            mode: section.mode.unwrap_or_default(),
+            profile: section.profile.unwrap_or_default(),
+            watchdog: section.watchdog.unwrap_or_else(|| "/dev/watchdog".into()),
+            load_softdog: section.load_softdog.unwrap_or(false),
+            port: section.port.map_or(NonZeroU16::new(9757).expect("not zero"), |port| port.0),
+            budget: section.budget.map_or(Budget::Percent(10), |budget| budget.0),
+            on_dead_kubelet: section.on_dead_kubelet.unwrap_or(false),
+            on_dead_runtime: section.on_dead_runtime.unwrap_or(false),
+            repeat_limit: section.repeat_limit.map_or(3, |count| count.0),
+            networks: section.networks,
+        }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+struct Port(NonZeroU16);
+
+impl TryFrom<String> for Port {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let port = text.trim().parse().map(Self);
+        port.map_err(|_| format!("`{text}` is no port; write a number above 0 and up to 65535"))
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+struct Count(u32);
+
+impl TryFrom<String> for Count {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.trim().parse().map(Self).map_err(|_| format!("`{text}` is no count; write a whole number such as 3"))
+    }
+}
+
+/// A budget, written as `3` or `10%`.
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+struct NodesOrPercent(Budget);
+
+impl TryFrom<String> for NodesOrPercent {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let budget = match text.trim().strip_suffix('%') {
+            Some(share) => share.trim().parse().ok().filter(|share| *share <= 100).map(Budget::Percent),
+            None => text.trim().parse().ok().map(Budget::Nodes),
+        };
+        budget.map(Self).ok_or_else(|| {
+            format!("`{text}` is no budget; write a number of nodes such as 2, or a share up to 100% such as 10%")
+        })
+    }
 }

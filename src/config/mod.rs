@@ -1,27 +1,26 @@
 //! The config file, parsed and validated once.
 
 mod addressing;
-mod encoding;
+mod document;
 mod error;
 mod fencing;
+mod fields;
+mod lines;
 mod parent;
 mod plane;
-mod read;
 mod readiness;
 pub mod reload;
-mod tree;
 mod validate;
 mod values;
 
-use std::io::Read;
-use std::marker::PhantomData;
 use std::path::Path;
 
 use anyhow::Context;
 use ipnet::IpNet;
 use serde::Deserialize;
 
-pub(crate) use encoding::utf16;
+use crate::yaml::{self, Limits};
+use document::Document;
 pub use error::{Invalid, Problem};
 pub use fencing::{Budget, FencingConfig, Mode, Profile};
 pub use parent::Parent;
@@ -32,21 +31,21 @@ pub(crate) use validate::is_dns_label;
 /// Where the config is unless `--config` says otherwise.
 pub const DEFAULT_PATH: &str = "/etc/belay/config.yaml";
 
-/// The largest file that is read, which is also the most that a ConfigMap holds.
-const MAX_BYTES: usize = 1 << 20;
-
 /// A valid config.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Config {
     /// Every prefix that pods' primary addresses come from. Their order fixes the derived addresses.
-    #[serde(rename = "podCIDRs", deserialize_with = "values::list::<_, values::Subnet, _>")]
+    #[serde(rename = "podCIDRs", deserialize_with = "fields::list::<_, values::Subnet, _>")]
     pub pod_cidrs: Vec<IpNet>,
     /// The secondary networks.
+    #[serde(deserialize_with = "fields::list::<_, Plane, _>")]
     pub planes: Vec<Plane>,
     /// Whether and how nodes fence themselves.
+    #[serde(deserialize_with = "fields::or_default")]
     pub fencing: FencingConfig,
     /// How readiness is kept true.
+    #[serde(deserialize_with = "fields::or_default")]
     pub readiness: Readiness,
 }
 
@@ -57,11 +56,9 @@ impl Config {
     }
 
     fn read(path: &Path) -> anyhow::Result<Vec<u8>> {
-        let mut bytes = Vec::new();
         std::fs::File::open(path)
-            .and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes))
-            .with_context(|| format!("cannot read the config {}", path.display()))?;
-        Ok(bytes)
+            .and_then(|file| yaml::read(file, Limits::CONFIG))
+            .with_context(|| format!("cannot read the config {}", path.display()))
     }
 
     fn parse_file(path: &Path, bytes: &[u8]) -> anyhow::Result<Self> {
@@ -74,19 +71,10 @@ impl Config {
     }
 
     fn from_bytes(bytes: &[u8]) -> Result<Self, Invalid> {
-        if bytes.len() > MAX_BYTES {
-            return Err(Problem::at(1, "the file is over 1 MiB; check that it is Belay's config").into());
-        }
-        let mut root = tree::Node::parse(&encoding::decode(bytes)?, 0)?;
-        if let Some(("ConfigMap", line)) = root.text("kind") {
-            let inner = root.entry("data").and_then(|data| data.node.text("config.yaml"));
-            let (text, line) =
-                inner.ok_or(Problem::at(line, "this ConfigMap has no `config.yaml` under `data`; add it"))?;
-            root = tree::Node::parse(text, line.saturating_sub(1))?;
-        }
-        let config = read::Reader::new(&root).read(PhantomData)?;
-        let place = |(key, message): (String, _)| Problem { line: root.line_of(&key), key, message };
-        let mut problems: Vec<_> = validate::validate(&config).0.into_iter().take(100).map(place).collect();
+        let document = Document::of_config(&yaml::decode(bytes, Limits::CONFIG).map_err(Problem::from)?)?;
+        let config = document.deserialize()?;
+        let locate = |(key, message): (String, String)| Problem::with_key(&key, &message, &document.lines);
+        let mut problems: Vec<_> = validate::validate(&config).0.into_iter().map(locate).collect();
         problems.sort_by_key(|problem| problem.line);
         if problems.is_empty() { Ok(config) } else { Err(Invalid(problems)) }
     }

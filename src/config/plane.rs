@@ -5,12 +5,12 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::Parent;
-use super::values::{self, Gateway, Mtu, Subnet, Vlan};
+use super::values::{Gateway, Mtu, Subnet, Vlan};
+use super::{Parent, fields};
 
 /// A secondary network.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(deny_unknown_fields, rename_all = "camelCase")]
+#[serde(deny_unknown_fields, rename_all = "camelCase", expecting = "`key: value` pairs, starting with name and mode")]
 pub struct Plane {
     /// What `belay wait --plane` calls it.
     pub name: String,
@@ -19,30 +19,30 @@ pub struct Plane {
     /// The NIC's name in the pod, where the config gives one. See [`Plane::interface_name`].
     pub interface: Option<String>,
     /// Ways to find the node's NIC. The first that matches on a node counts.
-    #[serde(default, deserialize_with = "values::list::<_, Parent, _>")]
+    #[serde(default, deserialize_with = "fields::list::<_, Parent, _>")]
     pub parent: Vec<Parent>,
     /// Use the node's VLAN link with this ID on top of the parent.
-    #[serde(default, deserialize_with = "values::optional::<_, Vlan, _>")]
+    #[serde(default, deserialize_with = "fields::optional::<_, Vlan, _>")]
     pub vlan: Option<u16>,
     /// The Multus network to adopt, as `name` or `namespace/name`.
     pub network: Option<String>,
     /// The network's prefix: one, or one of each address family.
-    #[serde(default, deserialize_with = "values::list::<_, Subnet, _>")]
+    #[serde(default, deserialize_with = "fields::list::<_, Subnet, _>")]
     pub subnet: Vec<IpNet>,
     /// The part of each subnet that this plane owns, where that is not all of it. See [`Plane::range_in`].
-    #[serde(default, deserialize_with = "values::list::<_, Subnet, _>")]
+    #[serde(default, deserialize_with = "fields::list::<_, Subnet, _>")]
     pub range: Vec<IpNet>,
     /// The router for traffic from a plane address: at most one of each address family.
-    #[serde(default, deserialize_with = "values::list::<_, Gateway, _>")]
+    #[serde(default, deserialize_with = "fields::list::<_, Gateway, _>")]
     pub gateway: Vec<IpAddr>,
     /// Further prefixes that are reached over this plane.
-    #[serde(default, deserialize_with = "values::list::<_, Route, _>")]
+    #[serde(default, deserialize_with = "fields::list::<_, Route, _>")]
     pub routes: Vec<Route>,
     /// The NIC's MTU, where it is not the parent's.
-    #[serde(default, deserialize_with = "values::optional::<_, Mtu, _>")]
+    #[serde(default, deserialize_with = "fields::optional::<_, Mtu, _>")]
     pub mtu: Option<u32>,
     /// The namespaces whose pods may join. `*` stands for all.
-    #[serde(default, deserialize_with = "values::list::<_, String, _>")]
+    #[serde(default, deserialize_with = "fields::list::<_, String, _>")]
     pub namespaces: Vec<String>,
 }
 
@@ -62,13 +62,13 @@ pub enum PlaneMode {
 
 /// A prefix that is reached over a plane.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(deny_unknown_fields, expecting = "`key: value` pairs, with the keys to, via")]
 pub struct Route {
     /// The destination.
-    #[serde(deserialize_with = "values::one::<_, Subnet, _>")]
+    #[serde(deserialize_with = "fields::one::<_, Subnet, _>")]
     pub to: IpNet,
     /// The next hop, where it is not the plane's gateway.
-    #[serde(default, deserialize_with = "values::optional::<_, Gateway, _>")]
+    #[serde(default, deserialize_with = "fields::optional::<_, Gateway, _>")]
     pub via: Option<IpAddr>,
 }
 

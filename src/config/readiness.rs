@@ -4,24 +4,34 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::values;
-
 /// A kubelet compares its pods with the API's every 10 s, and sends again what it could not during a partition. So
 /// after two such rounds, a container that is no longer ready shows as such.
 const SHORTEST_GRACE: Duration = Duration::from_secs(20);
 
 /// How readiness is kept true.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+#[serde(from = "Section")]
 pub struct Readiness {
     /// How long the kubelet has to mark a pod Ready again before the agent does.
-    #[serde(deserialize_with = "values::one::<_, Grace, _>")]
     pub repair_after: Duration,
+}
+
+/// The section as it is written, where any key may be missing or empty.
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct Section {
+    repair_after: Option<Grace>,
+}
+
+impl From<Section> for Readiness {
+    fn from(section: Section) -> Self {
+        Self { repair_after: section.repair_after.map_or(Duration::from_secs(30), |grace| grace.0) }
+    }
 }
 
 impl Default for Readiness {
     fn default() -> Self {
-        Self { repair_after: Duration::from_secs(30) }
+        Section::default().into()
     }
 }
 
@@ -38,11 +48,5 @@ impl TryFrom<String> for Grace {
             Ok(_) => Err(format!("`{text}` leaves the kubelet too little time; write {SHORTEST_GRACE:?} or more")),
             Err(_) => Err(format!("`{text}` is no duration; write one with its unit, such as 20s or 1m30s")),
         }
-    }
-}
-
-impl From<Grace> for Duration {
-    fn from(grace: Grace) -> Self {
-        grace.0
     }
 }

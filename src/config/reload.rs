@@ -10,7 +10,7 @@ use super::Config;
 
 /// How often the file is read. Polling sees every way to replace one: in place, by rename, or by the kubelet's links.
 const POLL: Duration = Duration::from_secs(2);
-/// How long new contents must stand. A file that is being written is empty or short at first, and that may be valid.
+/// How long new contents must stay the same. A file that is being written is empty or short at first, and that may be valid.
 const SETTLE: Duration = Duration::from_secs(1);
 
 /// Why the file is not the config in force. `None` while it is.
@@ -19,16 +19,16 @@ pub type ConfigError = Option<String>;
 /// The file's bytes, or why they cannot be read.
 type Contents = Result<Vec<u8>, String>;
 
-/// Sends each valid change of the file to `config`. While the file is broken, `config` stays and `refusal` says why.
-pub async fn follow(path: PathBuf, config: watch::Sender<Arc<Config>>, refusal: watch::Sender<ConfigError>) {
-    let mut reloader = Reloader { path, config, refusal, judged: None, unsettled: None };
+/// Sends each valid change of the file to `config`. While the file is broken, `config` stays and `error` says why.
+pub async fn follow(path: PathBuf, config: watch::Sender<Arc<Config>>, error: watch::Sender<ConfigError>) {
+    let mut reloader = Reloader { path, config, error, handled: None, pending: None };
     loop {
-        tokio::time::sleep(if reloader.unsettled.is_some() { SETTLE } else { POLL }).await;
-        let look = tokio::task::spawn_blocking(move || {
-            reloader.look();
+        tokio::time::sleep(if reloader.pending.is_some() { SETTLE } else { POLL }).await;
+        let poll = tokio::task::spawn_blocking(move || {
+            reloader.poll();
             reloader
         });
-        let Ok(returned) = look.await else { return };
+        let Ok(returned) = poll.await else { return };
         reloader = returned;
     }
 }
@@ -36,34 +36,34 @@ pub async fn follow(path: PathBuf, config: watch::Sender<Arc<Config>>, refusal: 
 struct Reloader {
     path: PathBuf,
     config: watch::Sender<Arc<Config>>,
-    refusal: watch::Sender<ConfigError>,
+    error: watch::Sender<ConfigError>,
     /// What was last applied or refused.
-    judged: Option<Contents>,
-    /// What the last look found, if that was new.
-    unsettled: Option<Contents>,
+    handled: Option<Contents>,
+    /// What the last poll found, if that was new.
+    pending: Option<Contents>,
 }
 
 impl Reloader {
-    /// Reads the file, which can block, and acts on contents that two looks in a row have found.
-    fn look(&mut self) {
+    /// Reads the file, which can block, and acts on contents that two polls in a row have found.
+    fn poll(&mut self) {
         let contents = Some(Config::read(&self.path).map_err(|error| format!("{error:#}")));
-        let earlier = self.unsettled.take();
-        if contents == self.judged {
+        let earlier = self.pending.take();
+        if contents == self.handled {
             return;
         }
         if contents != earlier {
-            self.unsettled = contents;
+            self.pending = contents;
         } else if let Some(contents) = contents {
-            self.judge(&contents);
-            self.judged = Some(contents);
+            self.apply(&contents);
+            self.handled = Some(contents);
         }
     }
 
-    fn judge(&self, contents: &Contents) {
-        let parse = |bytes: Vec<u8>| Config::parse_file(&self.path, &bytes).map_err(|error| format!("{error:#}"));
-        let refusal = match contents.clone().and_then(parse) {
+    fn apply(&self, contents: &Contents) {
+        let parse = |bytes: Vec<u8>| Config::parse_file(&self.path, &bytes).map_err(|cause| format!("{cause:#}"));
+        let error = match contents.clone().and_then(parse) {
             Ok(config) => {
-                if **self.config.borrow() != config || self.refusal.borrow().is_some() {
+                if **self.config.borrow() != config || self.error.borrow().is_some() {
                     tracing::info!("applied the changed config {}", self.path.display());
                 }
                 self.config.send_if_modified(|old| *std::mem::replace(old, Arc::new(config)) != **old);
@@ -74,7 +74,7 @@ impl Reloader {
                 Some(cause)
             }
         };
-        self.refusal.send_if_modified(|old| std::mem::replace(old, refusal) != *old);
+        self.error.send_if_modified(|old| std::mem::replace(old, error) != *old);
     }
 }
 
@@ -91,20 +91,20 @@ mod tests {
         let path = folder.path().join("config.yaml");
         fs::write(&path, ARMED).unwrap();
         let config = watch::Sender::new(Arc::new(Config::load(&path).unwrap()));
-        Reloader { path, config, refusal: watch::Sender::new(None), judged: None, unsettled: None }
+        Reloader { path, config, error: watch::Sender::new(None), handled: None, pending: None }
     }
 
-    /// Writes each text, and looks once after each. Gives the mode in force.
+    /// Writes each text, and polls once after each. Gives the mode in force.
     fn after(reloader: &mut Reloader, texts: &[&str]) -> Mode {
         for text in texts {
             fs::write(&reloader.path, text).unwrap();
-            reloader.look();
+            reloader.poll();
         }
         reloader.config.borrow().fencing.mode
     }
 
     #[test]
-    fn a_change_applies_once_it_has_stood_and_a_half_written_file_never_does() {
+    fn a_change_applies_once_it_has_settled_and_a_half_written_file_never_does() {
         let folder = tempfile::tempdir().unwrap();
         let mut reloader = started(&folder);
         let config = reloader.config.subscribe();
@@ -116,18 +116,18 @@ mod tests {
     }
 
     #[test]
-    fn a_broken_or_missing_file_is_reported_until_it_is_mended_and_the_old_config_stays() {
+    fn a_broken_or_missing_file_is_reported_until_it_is_fixed_and_the_old_config_stays() {
         let folder = tempfile::tempdir().unwrap();
         let mut reloader = started(&folder);
-        let refusal = reloader.refusal.subscribe();
-        let says = |words| refusal.borrow().as_ref().is_some_and(|cause| cause.contains(words));
+        let error = reloader.error.subscribe();
+        let says = |words| error.borrow().as_ref().is_some_and(|cause| cause.contains(words));
         assert_eq!(after(&mut reloader, &["fencing: {mdoe: observe}"; 2]), Mode::Taint);
         assert!(says("line 1: fencing.mdoe: unknown key"));
         fs::remove_file(&reloader.path).unwrap();
-        (0..2).for_each(|_| reloader.look());
+        (0..2).for_each(|_| reloader.poll());
         assert!(says("cannot read the config"));
         assert_eq!(after(&mut reloader, &[]), Mode::Taint);
         assert_eq!(after(&mut reloader, &[ARMED; 2]), Mode::Taint);
-        assert_eq!(*refusal.borrow(), None);
+        assert_eq!(*error.borrow(), None);
     }
 }

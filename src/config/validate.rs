@@ -5,6 +5,8 @@ use super::{Config, Plane, PlaneMode};
 
 const MAX_PLANES: usize = 256;
 const MAX_POD_CIDRS: usize = 256;
+/// How many problems are reported at a time.
+const MAX_FINDINGS: usize = 100;
 
 /// What is wrong so far, as pairs of a key and a message.
 #[derive(Default)]
@@ -12,7 +14,9 @@ pub(super) struct Findings(pub Vec<(String, String)>);
 
 impl Findings {
     pub fn add(&mut self, key: impl Into<String>, message: impl Into<String>) {
-        self.0.push((key.into(), message.into()));
+        if self.0.len() < MAX_FINDINGS {
+            self.0.push((key.into(), message.into()));
+        }
     }
 }
 

@@ -1,9 +1,9 @@
-//! The config's scalar values and lists, each with an error that says what to write.
+//! The config's addresses and numbers, each with an error that says what to write.
 
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use serde::{Deserialize, Deserializer};
+use serde::Deserialize;
 
 /// A prefix with no host bits set.
 #[derive(Deserialize)]
@@ -105,27 +105,4 @@ pub(super) fn check_link_name(name: &str) -> Result<(), String> {
     } else {
         Ok(())
     }
-}
-
-/// Reads a `Checked`, and keeps the plain value.
-pub(super) fn one<'de, D: Deserializer<'de>, Checked: Deserialize<'de> + Into<T>, T>(input: D) -> Result<T, D::Error> {
-    Checked::deserialize(input).map(Into::into)
-}
-
-/// Like [`one`], for a key that may be left out.
-pub(super) fn optional<'de, D, Checked, T>(input: D) -> Result<Option<T>, D::Error>
-where
-    D: Deserializer<'de>,
-    Checked: Deserialize<'de> + Into<T>,
-{
-    Ok(Option::<Checked>::deserialize(input)?.map(Into::into))
-}
-
-/// Like [`one`], for a list.
-pub(super) fn list<'de, D, Checked, T>(input: D) -> Result<Vec<T>, D::Error>
-where
-    D: Deserializer<'de>,
-    Checked: Deserialize<'de> + Into<T>,
-{
-    Ok(Vec::<Checked>::deserialize(input)?.into_iter().map(Into::into).collect())
 }

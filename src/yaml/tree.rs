@@ -6,11 +6,9 @@
 use std::collections::HashMap;
 
 use anyhow::{Context, bail, ensure};
-use serde_saphyr::granit_parser::{Event, Parser, ScalarStyle};
+use serde_saphyr::granit_parser::{Event, ScalarStyle};
 
-/// Bounds on nesting, and on what aliases may expand to.
-const DEEPEST: usize = 200;
-const MOST_ALIASED: usize = 1_000_000;
+use super::{Limits, events};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Node {
@@ -22,46 +20,54 @@ pub enum Node {
     Map(Vec<(Node, Node)>),
 }
 
-/// The documents in `text`, with aliases and merge keys spelled out.
+/// The documents in `text`, with aliases and merge keys expanded. It must be within [`Limits::MANIFEST`].
 pub fn parse(text: &str) -> anyhow::Result<Vec<Node>> {
-    // The stream, and each collection that is open in it: whether it is a map, its anchor, and its nodes so far.
-    let mut open = vec![(false, 0, Vec::new())];
-    let (mut anchors, mut aliased) = (HashMap::<usize, Node>::new(), 0);
-    for event in Parser::new_from_str(text.trim_start_matches('\u{feff}')) {
-        let (node, anchor) = match event?.0 {
+    // The stream, and each collection that is open in it: its anchor, and its nodes so far.
+    let mut open = vec![(0, Vec::new())];
+    let mut anchors = HashMap::<usize, Node>::new();
+    for event in events(text, Limits::MANIFEST) {
+        let (event, span) = event?;
+        let line = span.start.line();
+        let (node, anchor) = match event {
             Event::Scalar(text, style, anchor, tag) => match tag.map(|tag| tag.to_string()).as_deref() {
                 None if style == ScalarStyle::Plain && !text.contains('\n') => (Node::Plain(text.into()), anchor),
                 None | Some("tag:yaml.org,2002:str") => (Node::Text(text.into()), anchor),
-                Some(tag) => bail!("the tag {tag} is not supported"),
+                Some(tag) => bail!("line {line}: the tag {tag} is not supported"),
             },
-            Event::Alias(anchor) => {
-                let node = anchors.get(&anchor).context("an alias is inside its own anchor")?;
-                let (count, depth) = node.extent();
-                aliased += count;
-                ensure!(aliased <= MOST_ALIASED && open.len() + depth <= DEEPEST, "its aliases expand too far");
-                (node.clone(), 0)
-            }
-            ref start @ (Event::SequenceStart(_, anchor, _) | Event::MappingStart(_, anchor, _)) => {
-                ensure!(open.len() < DEEPEST, "it is nested too deeply");
-                open.push((matches!(start, Event::MappingStart(..)), anchor, Vec::new()));
+            Event::Alias(anchor) => (anchors.get(&anchor).context("an alias has no anchor")?.clone(), 0),
+            Event::SequenceStart(_, anchor, _) | Event::MappingStart(_, anchor, _) => {
+                open.push((anchor, Vec::new()));
                 continue;
             }
-            Event::SequenceEnd | Event::MappingEnd => match open.pop().context("a collection ends twice")? {
-                (true, anchor, nodes) => (map(nodes)?, anchor),
-                (false, anchor, nodes) => (Node::List(nodes), anchor),
-            },
+            Event::SequenceEnd => {
+                let (anchor, mut items) = open.pop().context("a list ends twice")?;
+                items.shrink_to_fit();
+                (Node::List(items), anchor)
+            }
+            Event::MappingEnd => {
+                let (anchor, nodes) = open.pop().context("a map ends twice")?;
+                (map(nodes).with_context(|| format!("in the map that ends at line {line}"))?, anchor)
+            }
             _ => continue,
         };
         if anchor != 0 {
             anchors.insert(anchor, node.clone());
         }
-        open.last_mut().context("a collection ends twice")?.2.push(node);
+        open.last_mut().context("a collection ends twice")?.1.push(node);
     }
-    Ok(open.into_iter().flat_map(|(_, _, documents)| documents).filter(|document| !document.is_null()).collect())
+    let documents: Vec<_> = open.into_iter().flat_map(|(_, documents)| documents).filter(|it| !it.is_null()).collect();
+    ensure!(
+        documents.iter().map(containers).sum::<usize>() <= Limits::CONTAINERS,
+        "the file is over the limit of {} containers; split it",
+        Limits::CONTAINERS
+    );
+    Ok(documents)
 }
 
+/// The map whose keys and values alternate in `nodes`.
 fn map(nodes: Vec<Node>) -> anyhow::Result<Node> {
-    let (mut fields, mut nodes) = (Vec::<(Node, Node)>::new(), nodes.into_iter());
+    let (mut fields, mut positions) = (Vec::<(Node, Node)>::with_capacity(nodes.len() / 2), HashMap::new());
+    let mut nodes = nodes.into_iter();
     while let (Some(key), Some(value)) = (nodes.next(), nodes.next()) {
         let added = match (key, value) {
             (Node::Plain(key), Node::List(maps)) if key == "<<" => maps.into_iter().rev().collect(),
@@ -73,7 +79,8 @@ fn map(nodes: Vec<Node>) -> anyhow::Result<Node> {
             for (key, value) in merged {
                 let name = key.text().context("a key is not a scalar")?;
                 // As in kubectl, the later of two wins, merged or not.
-                match fields.iter_mut().find(|(other, _)| other.text() == Some(name)) {
+                let position = *positions.entry(name.to_owned()).or_insert(fields.len());
+                match fields.get_mut(position) {
                     Some(field) => field.1 = value,
                     None => fields.push((key, value)),
                 }
@@ -81,6 +88,17 @@ fn map(nodes: Vec<Node>) -> anyhow::Result<Node> {
         }
     }
     Ok(Node::Map(fields))
+}
+
+/// How many entries there are under every key `containers` in `node`.
+fn containers(node: &Node) -> usize {
+    match node {
+        Node::List(items) => items.iter().map(containers).sum(),
+        Node::Map(fields) => {
+            node.items_at("containers").len() + fields.iter().map(|(_, value)| containers(value)).sum::<usize>()
+        }
+        Node::Plain(_) | Node::Text(_) => 0,
+    }
 }
 
 impl Node {
@@ -150,70 +168,9 @@ impl Node {
         if let Self::List(items) = node { Ok(items) } else { bail!("`{key}` is not a list") }
     }
 
-    /// This node as a document in block style.
-    pub fn print(&self) -> String {
-        self.lines().into_iter().map(|line| line + "\n").collect()
-    }
-
     fn is_null(&self) -> bool {
-        matches!(self, Self::Plain(text) if ["", "~", "null", "Null", "NULL"].contains(&text.as_str()))
+        matches!(self, Self::Plain(text) if super::is_null(text))
     }
-
-    /// How many nodes it has, and how deep they go.
-    fn extent(&self) -> (usize, usize) {
-        let children: Vec<_> = match self {
-            Self::List(items) => items.iter().map(Self::extent).collect(),
-            Self::Map(fields) => fields.iter().map(|(_, value)| value.extent()).collect(),
-            _ => Vec::new(),
-        };
-        children.into_iter().fold((1, 1), |(count, depth), child| (count + child.0, depth.max(child.1 + 1)))
-    }
-
-    fn lines(&self) -> Vec<String> {
-        let indent = |line: String| if line.is_empty() { line } else { format!("  {line}") };
-        let nest = |head: String, node: &Self, inline: bool| {
-            let mut lines = node.lines().into_iter();
-            let first = inline.then(|| lines.next()).flatten().map_or(head.clone(), |line| format!("{head} {line}"));
-            std::iter::once(first.trim_end_matches(' ').to_owned()).chain(lines.map(indent)).collect::<Vec<_>>()
-        };
-        match self {
-            Self::List(items) if !items.is_empty() => items.iter().flat_map(|it| nest("-".into(), it, true)).collect(),
-            Self::Map(fields) if !fields.is_empty() => {
-                let field = |(key, value): &(Self, Self)| nest(key.word() + ":", value, value.extent().0 == 1);
-                fields.iter().flat_map(field).collect()
-            }
-            Self::Text(text) => literal(text).unwrap_or_else(|| vec![self.word()]),
-            _ => vec![self.word()],
-        }
-    }
-
-    /// A scalar or an empty collection, on one line.
-    fn word(&self) -> String {
-        let escape = |letter: char| match letter {
-            '"' | '\\' => format!("\\{letter}"),
-            '\n' => "\\n".into(),
-            _ if needs_escape(letter) => format!("\\u{:04x}", u32::from(letter)),
-            _ => letter.into(),
-        };
-        match self {
-            Self::Plain(text) => text.clone(),
-            Self::Text(text) => format!("\"{}\"", text.chars().map(escape).collect::<String>()),
-            Self::List(_) => "[]".into(),
-            Self::Map(_) => "{}".into(),
-        }
-    }
-}
-
-/// A script as a literal block, where that needs no indentation or chomping beyond the usual.
-fn literal(text: &str) -> Option<Vec<String>> {
-    let (header, body) = text.strip_suffix('\n').map_or(("|-", text), |body| ("|", body));
-    let simple = body.trim() == body && !body.chars().any(|letter| letter != '\n' && needs_escape(letter));
-    let lines = std::iter::once(header).chain(body.split('\n')).map(str::to_owned);
-    (simple && !body.is_empty() && text.contains('\n')).then(|| lines.collect())
-}
-
-fn needs_escape(letter: char) -> bool {
-    letter.is_control() || matches!(letter, '\u{2028}' | '\u{2029}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}')
 }
 
 #[cfg(test)]
@@ -235,7 +192,7 @@ mod tests {
     }
 
     #[test]
-    fn aliases_and_merge_keys_are_spelled_out() {
+    fn aliases_and_merge_keys_are_expanded() {
         assert_eq!(reprint("a: &a {x: 1, y: 2}\nb: {<<: *a, y: 3}\n"), "a:\n  x: 1\n  y: 2\nb:\n  x: 1\n  y: 3\n");
     }
 

@@ -172,6 +172,15 @@ fn utf16_reads_as_utf8_does_unless_it_is_cut_short() {
 }
 
 #[test]
+fn a_byte_order_mark_and_crlf_change_nothing_and_other_encodings_are_refused() {
+    assert_eq!(injected("", &format!("\u{feff}{}", JOB.replace('\n', "\r\n"))), injected("", JOB));
+    let latin1 = inject("", [JOB.as_bytes(), b"note: r\xe9seau\n"].concat());
+    assert!(text(&latin1.stderr).contains("line 29: this is neither UTF-8 nor UTF-16"));
+    let unmarked = inject("", JOB.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>());
+    assert!(text(&unmarked.stderr).contains("UTF-16 with a byte-order mark"));
+}
+
+#[test]
 fn bad_input_prints_its_cause_and_no_manifest() {
     let taken = format!("{JOB}          volumeMounts: [{{name: key, mountPath: /etc/peers/}}]\n");
     let cases = [

@@ -5,6 +5,7 @@ mod inject;
 mod monitoring;
 mod operator;
 mod wait;
+mod yaml_limits;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;

@@ -1,16 +1,9 @@
-//! The simulator's scenarios and its fixed set of seeds. `docs/simulator.md` explains both.
+//! The fixed set of seeds, and checks on the simulator itself.
 
-mod check;
-mod fleet;
-mod plan;
 mod scale;
-mod scenarios;
-mod seed;
-mod world;
 
-use belay::protocol;
-
-use self::world::Seen;
+use crate::world::Seen;
+use crate::{scenarios, seed};
 
 const FIXED_SEEDS: u64 = 1_000;
 

@@ -173,7 +173,11 @@ pub const MUTANTS: &[Mutant] = &[
     Mutant {
         rule: 3,
         fault: "SIGTERM ends the keeper at once",
-        edits: &[("keeper/mod.rs", "matches!(self.dog.duty(), WatchdogState::Idle | WatchdogState::Held)", "(BROKEN || @)")],
+        edits: &[(
+            "keeper/mod.rs",
+            "matches!(self.dog.duty(), WatchdogState::Idle | WatchdogState::Held)",
+            "(BROKEN || @)",
+        )],
         scenario: SIGTERM,
         objection: "gives up its watchdog while Armed",
     },

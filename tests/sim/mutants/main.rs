@@ -2,6 +2,9 @@
 //!
 //! With `SEEDS`, it also says which mutants that many random seeds find on their own.
 
+// It compiles the simulator a second time, around the mutated copy, and uses only a part of both.
+#![allow(dead_code, unused_imports, unfulfilled_lint_expectations)]
+
 #[path = "../check/mod.rs"]
 mod check;
 mod patches;

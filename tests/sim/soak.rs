@@ -1,18 +1,9 @@
 //! Runs a range of seeds on every core: `soak FIRST COUNT`.
 
-#[path = "../check/mod.rs"]
-mod check;
-#[path = "../plan.rs"]
-mod plan;
-#[path = "../../../src/protocol/mod.rs"]
-mod protocol;
-#[path = "../seed.rs"]
-mod seed;
-#[path = "../world/mod.rs"]
-mod world;
-
 use std::process::ExitCode;
 use std::time::Instant;
+
+use sim::{seed, world};
 
 const BATCH: u64 = 50_000;
 const MOST_FAILURES: usize = 20;

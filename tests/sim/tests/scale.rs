@@ -1,4 +1,4 @@
-//! What must hold as a cluster grows. The runner's `scale` gives the figures for 5,000 nodes.
+//! What must hold as a cluster grows. `make scale` gives the figures for 5,000 nodes.
 
 use crate::check::Depth;
 use crate::fleet;

@@ -5,7 +5,7 @@ mod patches;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-const ORIGINAL: &str = "../../../src/protocol";
+const ORIGINAL: &str = "../../src/protocol";
 
 fn main() -> std::io::Result<()> {
     println!("cargo::rerun-if-changed={ORIGINAL}");

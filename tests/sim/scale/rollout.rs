@@ -2,11 +2,11 @@
 
 use fastrand::Rng;
 
-use crate::check::Depth;
-use crate::fleet;
-use crate::seed::come_to_rest;
 use crate::table::{Column, seconds};
-use crate::world::{Fault, MS, Nanos, SEC, Seen, Sim, State};
+use sim::check::Depth;
+use sim::fleet;
+use sim::seed::come_to_rest;
+use sim::world::{Fault, MS, Nanos, SEC, Seen, Sim, State};
 
 /// From the end of the old pod to the start of the new one, whose image is on the node.
 const POD_START: Nanos = 3 * SEC;

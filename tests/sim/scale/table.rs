@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use crate::world::{Meter, Nanos, SEC};
+use sim::world::{Meter, Nanos, SEC};
 
 /// An armed node's Lease as the API server returns it, with `managedFields` and names of 40 characters.
 const LEASE_BYTES: u64 = 2_500;

@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use crate::fleet;
 use crate::table::{Column, percentile, seconds};
-use crate::world::{ApiHarm, FOREVER, Fault, MS, Nodes, SEC, Sim, State, Trouble};
+use sim::fleet;
+use sim::world::{ApiHarm, FOREVER, Fault, MS, Nodes, SEC, Sim, State, Trouble};
 
 pub enum Cause {
     Power,

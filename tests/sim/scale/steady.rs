@@ -1,8 +1,8 @@
 //! What an agent costs while nothing happens.
 
-use crate::fleet;
 use crate::table::Column;
-use crate::world::{Nanos, SEC, Sim};
+use sim::fleet;
+use sim::world::{Nanos, SEC, Sim};
 
 /// The longest period of anything that an agent does.
 const SPAN: Nanos = 600 * SEC;

@@ -1,9 +1,9 @@
 //! How wards are spread over guardians, and guardians over zones.
 
-use crate::fleet;
-use crate::protocol::ids::listed;
 use crate::table::{Column, percentile};
-use crate::world::State;
+use sim::fleet;
+use sim::protocol::ids::listed;
+use sim::world::State;
 
 pub fn spread(title: &str, state: &State) -> Column {
     let zone = |node: usize| state.hosts[node].machine.zone;

@@ -1,31 +1,20 @@
 //! Takes one large cluster through its life, under the checker, and prints what that costs: `scale [NODES]`.
 
-#[path = "../../check/mod.rs"]
-mod check;
-#[path = "../../fleet.rs"]
-mod fleet;
 mod guardians;
 mod loss;
-#[path = "../../plan.rs"]
-mod plan;
-#[path = "../../../../src/protocol/mod.rs"]
-mod protocol;
 mod rollout;
-#[path = "../../seed.rs"]
-mod seed;
 mod steady;
 mod table;
-#[path = "../../world/mod.rs"]
-mod world;
 
 use std::process::ExitCode;
 
-use self::check::Depth;
 use self::loss::Cause;
-use self::protocol::time::Timing;
-use self::seed::come_to_rest;
 use self::table::{Column, seconds};
-use self::world::{MS, Nanos, SEC, Sim, State};
+use sim::check::Depth;
+use sim::fleet;
+use sim::protocol::time::Timing;
+use sim::seed::come_to_rest;
+use sim::world::{MS, Nanos, SEC, Sim, State};
 
 /// The agents of a first install start within this time.
 const INSTALL: Nanos = 60 * SEC;

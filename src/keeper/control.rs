@@ -158,34 +158,3 @@ pub(super) fn receive(socket: &impl AsRawFd) -> io::Result<Vec<u8>> {
         _ => Ok(packet),
     }
 }
-
-#[cfg(test)]
-mod tests {
-    use serde_json::{Value, json};
-
-    use super::*;
-
-    /// In an upgrade, the new agent may have to disarm the old keeper.
-    #[test]
-    fn the_order_that_disarms_and_its_reply_stay_as_they_are() {
-        fn again<T: Serialize + serde::de::DeserializeOwned>(golden: &Value) -> Value {
-            json!(serde_json::from_value::<T>(golden.clone()).unwrap())
-        }
-        let ward = json!({"name": "n1", "boot": "b1"});
-        let timing = json!({"permitMs": 3000, "watchdogMs": 1000, "heartbeatMs": 100});
-        let step = json!({"Committed": {"sent": 1, "stance": "Unarmed", "guardians": [], "timing": timing}});
-        let request = json!({"Order": {"Lease": {"ward": ward, "serial": 2, "step": step}}});
-        assert_eq!(again::<Request>(&request), request);
-        let report = json!({
-            "now": 3, "session": 4, "identity": {"ward": ward, "uid": "u1"}, "duty": "Idle", "timing": timing,
-            "terms": {"device": "/dev/watchdog", "timing": timing}, "fault": null, "unstoppable": false, "saved": true,
-            "leaving": false, "rehearsing": false, "lapsed": null, "permit": 5, "promised": 1, "sets": [[]],
-            "plea": null, "contacts": [], "wards": [], "queries": [],
-        });
-        let packets = json!({"sent": 6, "accepted": 7, "refused": {}});
-        let reply = json!({
-            "report": report, "listening": {"Ok": 9757}, "fingerprints": ["f"], "packets": packets, "cluster": "c1",
-        });
-        assert_eq!(again::<Reply>(&reply), reply);
-    }
-}

@@ -1,5 +1,6 @@
 //! Makes the copy of `src/protocol` that holds every mutant, each behind a switch.
 
+#[allow(dead_code, reason = "only the edits matter here")]
 mod patches;
 
 use std::fs;

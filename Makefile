@@ -86,6 +86,7 @@ lint: ## Check formatting, clippy and the shell scripts
 	@scripts/tools build
 	@scripts/tools lint
 	cargo fmt --all --check
+	rustfmt --edition 2024 --check src/workloads/*.rs
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	cargo clippy --locked --workspace --test nic -- -D warnings
 	shellcheck --external-sources .ci/run $(shell grep -rlE '^#(!/bin/(ba)?sh| shellcheck)' scripts tests $(wildcard systemd examples))

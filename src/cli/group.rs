@@ -7,7 +7,7 @@ use anyhow::Context;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::peers::{GroupRequest, Table, files};
-use crate::socket::{Client, DEFAULT_SOCKET, Route, TableStream};
+use crate::socket::{Client, DEFAULT_SOCKET, SocketRoute, TableStream};
 
 /// Which group, and what of it.
 #[derive(clap::Args)]
@@ -27,7 +27,7 @@ pub struct Which {
     /// Only the Service's pods that match this label selector
     #[arg(long, short = 'l', value_name = "SELECTOR")]
     selector: Option<String>,
-    /// Processes for each pod in the hostfiles [default: an MPIJob's slotsPerWorker, else 1]
+    /// Processes for each pod in the hostfiles [default: what the pod's owner says, else 1]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     pub slots: Option<u32>,
 }
@@ -77,7 +77,7 @@ impl Barrier {
 
 impl GroupArgs {
     /// Checks what can be checked without the agent, and gives a call that has not connected yet.
-    pub fn open(&self, request: GroupRequest, route: Route) -> anyhow::Result<TableStream> {
+    pub fn open(&self, request: GroupRequest, route: SocketRoute) -> anyhow::Result<TableStream> {
         let tables = TableStream::new(Client::new(&self.socket), request, route, log)?;
         self.out.as_deref().map(files::check_writable).transpose()?;
         Ok(tables)

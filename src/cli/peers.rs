@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::group::{GroupArgs, emit, stopped};
 use crate::peers::files;
-use crate::socket::Route;
+use crate::socket::SocketRoute;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -33,7 +33,7 @@ async fn show(args: &Args) -> anyhow::Result<()> {
         // The files have the first plane's addresses, and must not move to another's.
         request.planes = args.group.out.as_deref().map(files::saved_planes).unwrap_or_default();
     }
-    let mut tables = args.group.open(request, Route::Peers { watch: args.watch })?;
+    let mut tables = args.group.open(request, SocketRoute::Peers { watch: args.watch })?;
     let mut table = tables.next(args.timeout).await?;
     if !args.watch {
         return args.group.output(&table);

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use super::group::{Barrier, GroupArgs, log, stopped};
-use crate::socket::Route;
+use crate::socket::SocketRoute;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -32,7 +32,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
 
 async fn wait(args: &Args) -> anyhow::Result<()> {
     let request = args.barrier.request(&args.group.which);
-    let mut tables = args.group.open(request, Route::Wait)?;
+    let mut tables = args.group.open(request, SocketRoute::Wait)?;
     let table = tokio::select! {
         biased;
         signal = stopped() => return signal.and(Err(anyhow::anyhow!("stopped while waiting: {}", tables.latest()))),

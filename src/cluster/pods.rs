@@ -9,7 +9,7 @@ use kube::api::{Patch, PatchParams};
 use kube::runtime::watcher;
 
 use super::owners::Controller;
-use super::readiness::Readiness;
+use super::readiness::PodReadiness;
 use super::{ApiError, Cluster, Watched};
 
 /// Pods in one page of a list. A page is parsed without a pause, on the thread that also renews the Lease.
@@ -49,7 +49,7 @@ pub struct Pod {
     /// How far it has come.
     pub stage: Stage,
     /// Whether it is ready, and what that rests on.
-    pub readiness: Readiness,
+    pub readiness: PodReadiness,
 }
 
 /// How far a pod has come, and what holds it there.
@@ -133,7 +133,7 @@ impl From<core::Pod> for Pod {
         let (meta, spec, status) = (pod.metadata, pod.spec.unwrap_or_default(), pod.status.unwrap_or_default());
         Self {
             stage: stage(&spec, &status),
-            readiness: Readiness::of(&spec, &status),
+            readiness: PodReadiness::of(&spec, &status),
             controller: Controller::of(&meta),
             uid: meta.uid.unwrap_or_default(),
             name: meta.name.unwrap_or_default(),

@@ -15,7 +15,7 @@ pub const GATE: &str = "belay.dev/network-ready";
 
 /// What a pod's status says about its readiness.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Readiness {
+pub struct PodReadiness {
     /// Whether it declares [`GATE`].
     pub gated: bool,
     /// The condition [`GATE`], if it has been written.
@@ -81,7 +81,7 @@ impl Cluster {
     }
 }
 
-impl Readiness {
+impl PodReadiness {
     pub(super) fn of(spec: &core::PodSpec, status: &core::PodStatus) -> Self {
         let find = |kind: &str| status.conditions.iter().flatten().find(|condition| condition.type_ == kind);
         let holds = |kind: &str| find(kind).is_some_and(|condition| condition.status == "True");

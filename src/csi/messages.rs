@@ -1,4 +1,5 @@
-//! The fields that this driver uses of the CSI messages and of the kubelet's plugin registration. Protobuf skips the rest.
+//! The fields that this driver uses of the CSI messages and of the kubelet's plugin registration.
+//! Protobuf skips the rest.
 
 /// Any message whose fields do not matter, or are all left out.
 #[derive(prost::Message)]

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, bail, ensure};
 
-use crate::workloads::{self, Kind, Warning};
+use crate::workloads::{self, Warning, WorkloadKind};
 use crate::yaml::tree::{self as yaml, Node};
 
 const CONTAINER: &str = "belay-wait";
@@ -108,8 +108,8 @@ impl Injection {
 }
 
 fn known_kinds() -> String {
-    let (with_flags, always): (Vec<&Kind>, _) = workloads::KINDS.iter().partition(|kind| kind.needs_size);
-    let list = |kinds: Vec<&Kind>| kinds.iter().map(|kind| kind.title).collect::<Vec<_>>().join(", ");
+    let (with_flags, always): (Vec<&WorkloadKind>, _) = workloads::KINDS.iter().partition(|kind| kind.needs_size);
+    let list = |kinds: Vec<&WorkloadKind>| kinds.iter().map(|kind| kind.title).collect::<Vec<_>>().join(", ");
     format!("Belay knows {}, and with --size, --min or --no-barrier also {}", list(always), list(with_flags))
 }
 

@@ -136,7 +136,7 @@ impl<'a> Kernel<'a> {
     }
 }
 
-/// Says which step failed, and what usually lies behind that refusal.
+/// Says which step failed, and what usually lies behind that error.
 pub(super) fn explain(plane: &str, link: &Link, step: &Step, error: &NetlinkError) -> NicError {
     let (name, kind) = (&link.name, &link.kind);
     let what = match step {

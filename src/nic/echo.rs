@@ -12,7 +12,7 @@ use crate::sys::socket::forbid_fragments;
 pub(super) const SMALL: u32 = 64;
 
 /// The echoes of one pair of addresses.
-pub(super) struct Echo {
+pub(super) struct IcmpEcho {
     pub socket: Socket,
     from: IpAddr,
     to: IpAddr,
@@ -25,7 +25,7 @@ pub(super) struct Echo {
     pub error: Option<io::Error>,
 }
 
-impl Echo {
+impl IcmpEcho {
     /// The socket is bound to an address and not to a link, so that the routing is tested too.
     pub fn open(from: IpAddr, to: IpAddr) -> io::Result<Self> {
         let (domain, protocol) =

@@ -18,7 +18,7 @@ pub(super) struct Netlink {
     buffer: Vec<u8>,
 }
 
-/// The kernel's refusal, with its own explanation if it gave one.
+/// An error from the kernel, with its own explanation if it gave one.
 #[derive(Debug, thiserror::Error)]
 #[error("{error}{reason}")]
 pub(super) struct NetlinkError {

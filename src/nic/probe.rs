@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use nix::poll::{PollFd, PollFlags, poll};
 
 use super::configure::open_netlink;
-use super::echo::{Echo, SMALL};
+use super::echo::{IcmpEcho, SMALL};
 use super::frames::{Mac, NeighborProbe};
 use super::group::same_mtu;
 use super::observe::{Link, mac_text};
@@ -89,7 +89,7 @@ struct Endpoint {
 struct Probe {
     spec: ProbeSpec,
     /// One for each peer.
-    echoes: Vec<Echo>,
+    echoes: Vec<IcmpEcho>,
     neighbors: Option<NeighborProbe>,
     /// For each MAC that answers for one of the probed addresses, a bit for each round in which it was heard.
     replies: BTreeMap<(IpAddr, Mac), u32>,
@@ -139,7 +139,7 @@ impl Probe {
         let failed = |error: &dyn std::fmt::Display| {
             Fault::NotYet.on(plane, format!("cannot probe from {} ({}): {error}", me.pod, me.ip))
         };
-        let echoes = spec.peers.iter().map(|peer| Echo::open(me.ip, peer.ip)).collect::<Result<_, _>>();
+        let echoes = spec.peers.iter().map(|peer| IcmpEcho::open(me.ip, peer.ip)).collect::<Result<_, _>>();
         let echoes = echoes.map_err(|error| failed(&error))?;
         let link = Link::named(&mut open_netlink()?, &spec.nic.interface).map_err(|error| failed(&error))?;
         let link = link.ok_or_else(|| failed(&"its NIC is gone"))?;
@@ -175,7 +175,7 @@ impl Probe {
 
     /// Asks `is_ready` about each of [`Self::sockets`] in turn, and reads those that are.
     fn receive(&mut self, round: usize, mut is_ready: impl FnMut() -> bool) {
-        self.echoes.iter_mut().filter(|_| is_ready()).for_each(Echo::receive);
+        self.echoes.iter_mut().filter(|_| is_ready()).for_each(IcmpEcho::receive);
         for reply in self.neighbors.iter().filter(|_| is_ready()).flat_map(NeighborProbe::replies) {
             if self.endpoints().any(|endpoint| endpoint.ip == reply.0) && self.replies.len() < 1024 {
                 *self.replies.entry(reply).or_default() |= 1 << round;

@@ -38,7 +38,7 @@ pub enum BarrierMode {
 }
 
 #[derive(Debug)]
-pub enum Outcome {
+pub enum BarrierState {
     /// Not yet, for this reason.
     Wait(String),
     Open(Quorum),
@@ -86,13 +86,13 @@ impl Barrier {
         if deadlocked && counts { Err(explain::impossible(state, job, &position.task, &blocked)) } else { Ok(()) }
     }
 
-    pub fn evaluate(&self, state: &GroupState) -> Result<Outcome, CallError> {
+    pub fn evaluate(&self, state: &GroupState) -> Result<BarrierState, CallError> {
         self.check_possible(state)?;
         let Some((caller, placement)) = state.find(&self.uid) else {
-            return Ok(Outcome::Wait(format!("Service {} does not show this pod yet", state.spec.service)));
+            return Ok(BarrierState::Wait(format!("Service {} does not show this pod yet", state.spec.service)));
         };
         if let Some(why) = explain::why_excluded(state, caller, *placement).filter(|_| self.mode != BarrierMode::List) {
-            return Ok(Outcome::Wait(why));
+            return Ok(BarrierState::Wait(why));
         }
         let mut members = self.present(state, true);
         let mut digest = digest_of(state, &members);
@@ -111,12 +111,12 @@ impl Barrier {
             BarrierMode::NoBarrier | BarrierMode::List => true,
         };
         if !enough || !(included || self.mode == BarrierMode::List) {
-            return Ok(Outcome::Wait(explain::progress(state, self, &members)));
+            return Ok(BarrierState::Wait(explain::progress(state, self, &members)));
         }
         if self.record.as_ref().is_some_and(|ours| !caller.record.as_ref().is_some_and(|seen| seen.covers(ours))) {
-            return Ok(Outcome::Wait("the API server does not show this pod's NICs yet".into()));
+            return Ok(BarrierState::Wait("the API server does not show this pod's NICs yet".into()));
         }
-        Ok(Outcome::Open(Quorum { caller: caller.clone(), rank: placement.rank(), members, digest }))
+        Ok(BarrierState::Open(Quorum { caller: caller.clone(), rank: placement.rank(), members, digest }))
     }
 
     fn present(&self, state: &GroupState, with_departed: bool) -> Vec<(u32, Arc<GroupMember>)> {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::{mpsc, watch};
 
-use super::barrier::{Barrier, BarrierMode, Outcome, group_of_one};
+use super::barrier::{Barrier, BarrierMode, BarrierState, group_of_one};
 use super::group::GroupView;
 use super::local_groups::{Groups, Membership};
 use super::member::GroupMember;
@@ -104,10 +104,10 @@ impl Call {
             barrier.record = Some(setup.record.clone());
             let (state, watch_error) = self.state(&mut views).await?;
             let reason = match (evaluate(&barrier, &state).await?, watch_error) {
-                (Outcome::Wait(reason), Some(watch_error)) => format!("{reason}; {watch_error}"),
+                (BarrierState::Wait(reason), Some(watch_error)) => format!("{reason}; {watch_error}"),
                 // A state that may be stale opens no barrier.
-                (Outcome::Wait(reason), None) | (Outcome::Open(_), Some(reason)) => reason,
-                (Outcome::Open(quorum), None) => match setup.release(&self, &barrier, &quorum).await? {
+                (BarrierState::Wait(reason), None) | (BarrierState::Open(_), Some(reason)) => reason,
+                (BarrierState::Open(quorum), None) => match setup.release(&self, &barrier, &quorum).await? {
                     Ok(()) => return Ok(blocking(move || quorum.table(&state, &barrier.planes)).await),
                     Err(reason) => {
                         self.report_waiting(format!("{} of {}; {reason}", quorum.members.len(), state.ranks.len()))
@@ -137,8 +137,8 @@ impl Call {
             let (state, watch_error) = self.state(&mut views).await?;
             match (evaluate(&barrier, &state).await?, watch_error) {
                 // A state that may be stale gives no table.
-                (_, Some(reason)) | (Outcome::Wait(reason), None) => self.report_waiting(reason).await,
-                (Outcome::Open(quorum), None) => {
+                (_, Some(reason)) | (BarrierState::Wait(reason), None) => self.report_waiting(reason).await,
+                (BarrierState::Open(quorum), None) => {
                     self.stop_waiting();
                     let (planes, started) = (barrier.planes.clone(), Instant::now());
                     let changed;
@@ -295,7 +295,7 @@ impl Drop for Call {
     }
 }
 
-async fn evaluate(barrier: &Barrier, state: &Arc<GroupState>) -> Result<Outcome, CallError> {
+async fn evaluate(barrier: &Barrier, state: &Arc<GroupState>) -> Result<BarrierState, CallError> {
     let (barrier, state) = (barrier.clone(), state.clone());
     blocking(move || barrier.evaluate(&state)).await
 }

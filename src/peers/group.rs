@@ -16,8 +16,8 @@ use crate::cluster::services::Slice;
 use crate::cluster::{Cluster, Snapshot, Watched};
 use crate::workloads::Layout;
 
-/// The pause after each new state, for every 100 pods in it. Events that come meanwhile are handled together, so a start
-/// of n pods costs a fixed share of one core, not n times n.
+/// The pause after each new state, for every 100 pods in it. Events that come meanwhile are handled together, so a
+/// start of n pods costs a fixed share of one core, not n times n.
 const MIN_INTERVAL: Duration = Duration::from_millis(1);
 
 /// One attempt of one job. Its watches end when it is dropped.

@@ -1,4 +1,4 @@
-//! What a pod asks, and what it is told.
+//! The requests, events and errors of the socket.
 
 use serde::{Deserialize, Serialize};
 
@@ -68,7 +68,7 @@ pub struct CallError {
     pub message: String,
 }
 
-/// The kinds of refusal.
+/// The kinds of [`CallError`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum ErrorCode {
@@ -102,7 +102,7 @@ pub enum ErrorCode {
 }
 
 impl ErrorCode {
-    /// A refusal of this kind.
+    /// An error of this kind.
     pub fn because(self, message: impl Into<String>) -> CallError {
         CallError { code: self, message: message.into() }
     }

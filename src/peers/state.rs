@@ -53,11 +53,9 @@ impl GroupState {
         let size = spec.size.map(u64::from).or_else(|| spec.job().map(|_| observed.layout.size()));
         let mut candidates = candidates(&observed);
         let superseded = superseded(&spec, &observed, &candidates);
-        candidates
-            .iter_mut()
-            .zip(&superseded)
-            .filter(|(_, out)| **out)
-            .for_each(|(candidate, _)| *candidate = RankState::Empty);
+        for &at in &superseded {
+            candidates[at] = RankState::Empty;
+        }
         if spec.job().is_none() {
             observed.layout = Arc::default();
         }
@@ -71,13 +69,10 @@ impl GroupState {
             }
             Ranking::Name => by_name(&observed.pods, &candidates, spec.size),
         };
-        placements
-            .iter_mut()
-            .zip(superseded)
-            .filter(|(_, out)| *out)
-            .for_each(|(placement, _)| *placement = Placement::Superseded);
-        let used =
-            placements.iter().filter_map(|placement| placement.rank()).max().map_or(0, |rank| u64::from(rank) + 1);
+        for at in superseded {
+            placements[at] = Placement::Superseded;
+        }
+        let used = placements.iter().filter_map(|it| it.rank()).max().map_or(0, |rank| u64::from(rank) + 1);
         let ranks = if spec.ranking == Ranking::Name { used.max(size.unwrap_or(0)) } else { size.unwrap_or(used) };
         if ranks.max(observed.layout.size()) > MAX_GROUP_SIZE.into() {
             return Err(too_large(ranks.max(observed.layout.size())));
@@ -85,9 +80,7 @@ impl GroupState {
         let mut ranks = vec![RankState::Empty; ranks as usize];
         for (placement, candidate) in placements.iter_mut().zip(candidates) {
             match placement.rank().map(|rank| ranks.get_mut(rank as usize)) {
-                Some(Some(rank_state)) => {
-                    *rank_state = std::mem::replace(rank_state, RankState::Empty).merge(candidate)
-                }
+                Some(Some(state)) => *state = std::mem::replace(state, RankState::Empty).merge(candidate),
                 Some(None) => *placement = Placement::OutOfRange,
                 None => {}
             }
@@ -154,8 +147,8 @@ fn candidates(observed: &Observed) -> Vec<RankState> {
     observed.pods.iter().map(candidate).collect()
 }
 
-/// For each pod, whether a later attempt has taken its place though its labels do not say so.
-fn superseded(spec: &GroupSpec, observed: &Observed, candidates: &[RankState]) -> Vec<bool> {
+/// The indexes of the pods whose place a later attempt has taken, though their labels do not say so.
+fn superseded(spec: &GroupSpec, observed: &Observed, candidates: &[RankState]) -> Vec<usize> {
     let placer = observed.layout.placer();
     let by_subgroup_owner = spec.subgroup_owner().map(|(subgroup, owner)| {
         let pods = observed.pods.iter().zip(candidates).map(|(pod, candidate)| SubgroupPod {
@@ -164,18 +157,14 @@ fn superseded(spec: &GroupSpec, observed: &Observed, candidates: &[RankState]) -
             controller: &pod.controller,
             active: candidate.is_taken(),
         });
-        (owner.superseded)(
-            subgroup,
-            observed.subgroup_owner.as_deref(),
-            &pods.collect::<Vec<_>>(),
-            spec.job().is_none(),
-        )
+        let (pods, by_flags) = (pods.collect::<Vec<_>>(), spec.job().is_none());
+        (owner.superseded)(subgroup, observed.subgroup_owner.as_deref(), &pods, by_flags)
     });
-    let is_superseded = |(at, pod): (usize, &Arc<GroupMember>)| {
-        let Some(position) = &pod.in_job else { return false };
+    let is_superseded = |&at: &usize| {
+        let Some(position) = &observed.pods[at].in_job else { return false };
         placer(position) == Placement::Superseded || by_subgroup_owner.as_ref().is_some_and(|pods| pods[at])
     };
-    observed.pods.iter().enumerate().map(is_superseded).collect()
+    (0..observed.pods.len()).filter(is_superseded).collect()
 }
 
 fn by_framework(observed: &Observed) -> Vec<Placement> {
@@ -185,14 +174,11 @@ fn by_framework(observed: &Observed) -> Vec<Placement> {
 
 /// Pods that passed and exited keep their turn, unless replacements have left no room for them.
 fn by_name(pods: &[Arc<GroupMember>], candidates: &[RankState], size: Option<u32>) -> Vec<Placement> {
-    let passed = |rank_state: &RankState| matches!(rank_state, RankState::Finished(pod) if pod.released().is_some());
+    let passed = |state: &RankState| matches!(state, RankState::Finished(pod) if pod.released().is_some());
     let room =
         size.is_some_and(|size| candidates.iter().filter(|it| it.is_taken() || passed(it)).count() <= size as usize);
-    let ranked = candidates
-        .iter()
-        .zip(pods)
-        .enumerate()
-        .filter(|(_, (rank_state, _))| rank_state.is_taken() || (room && passed(rank_state)));
+    let ranked =
+        candidates.iter().zip(pods).enumerate().filter(|(_, (state, _))| state.is_taken() || (room && passed(state)));
     let mut order: Vec<_> = ranked.map(|(at, (_, pod))| (pod.name_order(), at)).collect();
     order.sort_unstable();
     let mut placements = vec![Placement::OutOfRange; pods.len()];

@@ -11,7 +11,7 @@ mod tests;
 
 pub use client::Client;
 pub use server::serve;
-pub use table_stream::{Route, TableStream};
+pub use table_stream::{SocketRoute, TableStream};
 
 /// Where the agent listens unless told otherwise.
 pub const DEFAULT_SOCKET: &str = "/run/belay/belay.sock";

@@ -14,20 +14,20 @@ const LOG_INTERVAL: Duration = Duration::from_millis(500);
 pub struct TableStream {
     client: Client,
     request: GroupRequest,
-    route: Route,
+    route: SocketRoute,
     events: Option<EventStream>,
-    progress: Progress,
+    progress: ProgressLog,
 }
 
 /// Which route of the socket to call.
 #[derive(Clone, Copy)]
-pub enum Route {
+pub enum SocketRoute {
     Wait,
     Peers { watch: bool },
 }
 
 /// What the call waits for, logged at a rate that people can read.
-struct Progress {
+struct ProgressLog {
     latest: String,
     unlogged: bool,
     next: Instant,
@@ -36,10 +36,10 @@ struct Progress {
 
 impl TableStream {
     /// Checks `request`, and does not connect yet. Each line of progress goes to `log`.
-    pub fn new(client: Client, request: GroupRequest, route: Route, log: fn(&str)) -> Result<Self, CallError> {
+    pub fn new(client: Client, request: GroupRequest, route: SocketRoute, log: fn(&str)) -> Result<Self, CallError> {
         request.validate()?;
         let latest = "the agent has not answered".into();
-        let progress = Progress { latest, unlogged: false, next: Instant::now(), log };
+        let progress = ProgressLog { latest, unlogged: false, next: Instant::now(), log };
         Ok(Self { client, request, route, events: None, progress })
     }
 
@@ -71,8 +71,8 @@ impl TableStream {
             let read = async {
                 let events = match (&mut self.events, self.route) {
                     (Some(events), _) => events,
-                    (none, Route::Wait) => none.insert(self.client.wait(&self.request).await?),
-                    (none, Route::Peers { watch }) => none.insert(self.client.peers(&self.request, watch).await?),
+                    (none, SocketRoute::Wait) => none.insert(self.client.wait(&self.request).await?),
+                    (none, SocketRoute::Peers { watch }) => none.insert(self.client.peers(&self.request, watch).await?),
                 };
                 events.next().await
             };
@@ -107,7 +107,7 @@ impl TableStream {
     }
 }
 
-impl Progress {
+impl ProgressLog {
     fn set(&mut self, message: String) {
         self.unlogged |= message != self.latest;
         self.latest = message;

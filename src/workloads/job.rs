@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::fields::{count, label_number};
-use super::{Framework, JobId, Kind, Layout, Position, Task, Warning};
+use super::{Framework, JobId, Layout, Position, Task, Warning, WorkloadKind};
 use crate::cluster::owners::{Owner, ResourceType};
 use crate::cluster::pods::Pod;
 use crate::yaml::tree::Node;
@@ -14,10 +14,10 @@ pub const INDEX: &str = "batch.kubernetes.io/job-completion-index";
 pub const LOW_PARALLELISM: &str =
     "parallelism is less than completions, so some pods start only when others end. Make the two equal";
 
-pub static KIND: Kind = Kind {
+pub static KIND: WorkloadKind = WorkloadKind {
     warnings: |job| job.at("spec").map(warnings).unwrap_or_default(),
     framework: Some(Framework::new(RESOURCE, job_id, position, layout)),
-    ..Kind::new(RESOURCE, |job| job.all_mut("spec.template.spec"))
+    ..WorkloadKind::new(RESOURCE, |job| job.all_mut("spec.template.spec"))
 };
 
 fn job_id(pod: &Pod) -> Option<JobId> {

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use super::fields::{annotation, count, items, label, label_number, text};
-use super::{Framework, JobId, Kind, Layout, Position, Task, Warning, job};
+use super::{Framework, JobId, Layout, Position, Task, Warning, WorkloadKind, job};
 use crate::cluster::owners::{Owner, ResourceType};
 use crate::cluster::pods::Pod;
 use crate::yaml::tree::Node;
@@ -17,7 +17,7 @@ const IN_ORDER: &str = "startupPolicyOrder InOrder makes each replicated job onl
                         Set it to AnyOrder";
 const DEPENDS_ON: &str = "dependsOn makes a replicated job only when this one is Ready or Complete. Remove it";
 
-pub static KIND: Kind = Kind {
+pub static KIND: WorkloadKind = WorkloadKind {
     warnings,
     framework: Some(Framework {
         annotations: &[JOB_RESTART],
@@ -25,7 +25,7 @@ pub static KIND: Kind = Kind {
         owner_counts_restarts: true,
         ..Framework::new(RESOURCE, job_id, position, layout)
     }),
-    ..Kind::new(RESOURCE, pod_specs)
+    ..WorkloadKind::new(RESOURCE, pod_specs)
 };
 
 fn job_id(pod: &Pod) -> Option<JobId> {

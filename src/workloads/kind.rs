@@ -7,7 +7,7 @@ use crate::yaml::tree::Node;
 
 /// One kind of workload.
 #[derive(Debug)]
-pub struct Kind {
+pub struct WorkloadKind {
     /// Its name in messages.
     pub title: &'static str,
     pub resource: ResourceType,
@@ -88,8 +88,8 @@ pub struct TaskOutput {
     pub variables: Vec<(String, String)>,
 }
 
-impl Kind {
-    /// A kind with pod templates and nothing else. Set the other fields with `..Kind::new(…)`.
+impl WorkloadKind {
+    /// A kind with pod templates and nothing else. Set the other fields with `..WorkloadKind::new(…)`.
     pub(super) const fn new(resource: ResourceType, pod_specs: fn(&mut Node) -> Vec<&mut Node>) -> Self {
         Self { title: resource.kind, resource, needs_size: false, pod_specs, warnings: |_| Vec::new(), framework: None }
     }

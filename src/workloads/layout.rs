@@ -104,9 +104,9 @@ impl Layout {
     /// Takes the ranks from every task that `wanted` turns down. A task that completes first never runs beside
     /// the tasks that follow it, so it keeps its ranks only if no other sort of task is wanted.
     pub fn narrow(&mut self, wanted: impl Fn(&str) -> bool) {
-        let only_those = self.tasks.iter().all(|task| task.completes_first || !wanted(&task.name));
+        let all_complete_first = self.tasks.iter().all(|task| task.completes_first || !wanted(&task.name));
         for task in &mut self.tasks {
-            task.unranked |= !wanted(&task.name) || (task.completes_first && !only_those);
+            task.unranked |= !wanted(&task.name) || (task.completes_first && !all_complete_first);
         }
     }
 

@@ -2,7 +2,7 @@
 
 use super::fields::{annotation, label, label_number};
 use super::{
-    Framework, JobId, Kind, Layout, Position, Subgroup, SubgroupOwner, SubgroupPod, Task, Warning, statefulset,
+    Framework, JobId, Layout, Position, Subgroup, SubgroupOwner, SubgroupPod, Task, Warning, WorkloadKind, statefulset,
 };
 use crate::cluster::owners::{Owner, ResourceType};
 use crate::cluster::pods::Pod;
@@ -19,7 +19,7 @@ const INDEX: &str = "leaderworkerset.sigs.k8s.io/worker-index";
 const SIZE: &str = "leaderworkerset.sigs.k8s.io/size";
 const LEADER: &str = "leaderworkerset.sigs.k8s.io/leader-name";
 
-pub static KIND: Kind = Kind {
+pub static KIND: WorkloadKind = WorkloadKind {
     warnings,
     framework: Some(Framework {
         annotations: &[SIZE, LEADER],
@@ -30,7 +30,7 @@ pub static KIND: Kind = Kind {
         }),
         ..Framework::new(RESOURCE, job_id, position, layout)
     }),
-    ..Kind::new(RESOURCE, |set| set.all_mut("spec.leaderWorkerTemplate.*.spec"))
+    ..WorkloadKind::new(RESOURCE, |set| set.all_mut("spec.leaderWorkerTemplate.*.spec"))
 };
 
 fn job_id(pod: &Pod) -> Option<JobId> {

@@ -1,7 +1,7 @@
 //! What Belay knows of each kind of workload, one file a kind.
 //!
-//! A kind's file defines `KIND`, a [`Kind`]: where its manifest keeps pod templates, and a [`Framework`] if it gives
-//! its pods ranks. The rest of Belay sees kinds only through those two types.
+//! A kind's file defines `KIND`, a [`WorkloadKind`]: where its manifest keeps pod templates, and a [`Framework`]
+//! if it gives its pods ranks. The rest of Belay sees kinds only through those two types.
 
 mod attempt;
 mod fields;
@@ -9,17 +9,18 @@ mod kind;
 mod layout;
 
 pub use attempt::{JobAttempt, JobId, Subgroup};
-pub use kind::{Framework, Kind, SubgroupOwner, SubgroupPod, TaskOutput, Warning};
+pub use kind::{Framework, SubgroupOwner, SubgroupPod, TaskOutput, Warning, WorkloadKind};
 pub use layout::{Layout, Placement, Position, Task};
 
 use crate::yaml::tree::Node;
 
+// `cargo fmt` does not look inside macros, so format these files with `rustfmt --edition 2024 src/workloads/*.rs`.
 macro_rules! kinds {
     ($($file:ident,)*) => {
         $(mod $file;)*
 
         /// Every kind that Belay knows.
-        pub static KINDS: &[&Kind] = &[$(&$file::KIND),*];
+        pub static KINDS: &[&WorkloadKind] = &[$(&$file::KIND),*];
     };
 }
 
@@ -38,7 +39,7 @@ kinds! {
 }
 
 /// The kind of an object in a manifest.
-pub fn kind_of(object: &Node) -> Option<&'static Kind> {
+pub fn kind_of(object: &Node) -> Option<&'static WorkloadKind> {
     let (api_version, kind) = (object.text_at("apiVersion")?, object.text_at("kind")?);
     KINDS.iter().copied().find(|it| it.resource.matches(api_version, kind))
 }

@@ -1,7 +1,7 @@
 //! Kubeflow's MPIJob, from mpi-operator.
 
 use super::fields::{count, label, label_number};
-use super::{Framework, JobId, Kind, Layout, Position, Task, Warning};
+use super::{Framework, JobId, Layout, Position, Task, Warning, WorkloadKind};
 use crate::cluster::owners::{Owner, ResourceType};
 use crate::cluster::pods::Pod;
 use crate::yaml::tree::Node;
@@ -10,10 +10,10 @@ const RESOURCE: ResourceType =
     ResourceType { group: "kubeflow.org", version: "v2beta1", kind: "MPIJob", plural: "mpijobs" };
 const TASK: &str = "training.kubeflow.org/job-role";
 
-pub static KIND: Kind = Kind {
+pub static KIND: WorkloadKind = WorkloadKind {
     warnings,
     framework: Some(Framework { task_label: Some(TASK), ..Framework::new(RESOURCE, job_id, position, layout) }),
-    ..Kind::new(RESOURCE, |job| job.all_mut("spec.mpiReplicaSpecs.*.template.spec"))
+    ..WorkloadKind::new(RESOURCE, |job| job.all_mut("spec.mpiReplicaSpecs.*.template.spec"))
 };
 
 /// By label, because the launcher's pod belongs to a Job and the workers to the MPIJob itself.

@@ -1,7 +1,7 @@
 //! StatefulSet.
 
 use super::fields::{count, label_number};
-use super::{Framework, JobId, Kind, Layout, Position, Task, Warning};
+use super::{Framework, JobId, Layout, Position, Task, Warning, WorkloadKind};
 use crate::cluster::owners::{Owner, ResourceType};
 use crate::cluster::pods::Pod;
 use crate::yaml::tree::Node;
@@ -9,10 +9,10 @@ use crate::yaml::tree::Node;
 pub const RESOURCE: ResourceType =
     ResourceType { group: "apps", version: "v1", kind: "StatefulSet", plural: "statefulsets" };
 
-pub static KIND: Kind = Kind {
+pub static KIND: WorkloadKind = WorkloadKind {
     warnings,
     framework: Some(Framework::new(RESOURCE, |pod| JobId::by_controller(pod, RESOURCE), position, layout)),
-    ..Kind::new(RESOURCE, |set| set.all_mut("spec.template.spec"))
+    ..WorkloadKind::new(RESOURCE, |set| set.all_mut("spec.template.spec"))
 };
 
 fn position(pod: &Pod) -> Option<Position> {

@@ -1,7 +1,7 @@
 //! Volcano's Job.
 
 use super::fields::{annotation, count, items, label, label_number, text};
-use super::{Framework, JobId, Kind, Layout, Position, Task, TaskOutput, Warning};
+use super::{Framework, JobId, Layout, Position, Task, TaskOutput, Warning, WorkloadKind};
 use crate::cluster::owners::{Owner, ResourceType};
 use crate::cluster::pods::Pod;
 use crate::yaml::tree::Node;
@@ -11,7 +11,7 @@ const RESOURCE: ResourceType =
 const TASK: &str = "volcano.sh/task-spec";
 const VERSION: &str = "volcano.sh/job-version";
 
-pub static KIND: Kind = Kind {
+pub static KIND: WorkloadKind = WorkloadKind {
     title: "Volcano's Job",
     warnings,
     framework: Some(Framework {
@@ -21,7 +21,7 @@ pub static KIND: Kind = Kind {
         task_output,
         ..Framework::new(RESOURCE, job_id, position, layout)
     }),
-    ..Kind::new(RESOURCE, |job| job.all_mut("spec.tasks.*.template.spec"))
+    ..WorkloadKind::new(RESOURCE, |job| job.all_mut("spec.tasks.*.template.spec"))
 };
 
 /// The version moves whenever the whole job is killed. `volcano.sh/job-retry-count` also moves when one pod or task

@@ -9,7 +9,7 @@ use std::time::Duration;
 use tokio::sync::{Semaphore, broadcast, watch};
 use tokio::task::JoinSet;
 
-use self::pod::{PodReconciler, Shared};
+use self::pod::{NodeResources, PodReconciler};
 use crate::cluster::pods::Pod;
 use crate::config::Config;
 use crate::nic::{NetlinkMonitor, NetnsId, NicProblem, Nics};
@@ -20,7 +20,7 @@ use crate::node::record::PodRecord;
 
 /// Pods that are checked at one time. Each takes a thread.
 const CONCURRENT_CHECKS: usize = 8;
-/// The pause between two batches of the kernel's notifications. On a node that speaks BGP they never stop.
+/// The pause between two batches of netlink notifications. On a node that speaks BGP they never stop.
 const MIN_INTERVAL: Duration = Duration::from_millis(10);
 /// How often every pod is looked at while the kernel's notifications cannot be had.
 const POLL: Duration = Duration::from_secs(2);
@@ -58,7 +58,7 @@ pub async fn run(
     let (kernel, changes) = (Semaphore::new(CONCURRENT_CHECKS), broadcast::Sender::new(64));
     let mut snapshots = local.subscribe();
     let (cluster, records) = (events.cluster.clone(), local.records.clone());
-    let shared = Arc::new(Shared { cluster, events, config, records, links, changes, kernel });
+    let shared = Arc::new(NodeResources { cluster, events, config, records, links, changes, kernel });
     // A reconciler ends when its sender is dropped, and the relay when its set is.
     let mut running = BTreeMap::<String, watch::Sender<Arc<Pod>>>::new();
     let mut relays = JoinSet::new();

@@ -22,8 +22,8 @@ use crate::node::sandbox;
 
 /// The pause after a round. It doubles while rounds follow each other closely, as they do for a pod with `NET_ADMIN`
 /// that keeps changing its routes, but leaves room to report a lost carrier within a second.
-const MIN_INTERVAL: std::ops::Range<Duration> = Duration::from_millis(20)..Duration::from_millis(320);
-/// The pause before a failed write or check is tried again.
+const INTERVAL: std::ops::Range<Duration> = Duration::from_millis(20)..Duration::from_millis(320);
+/// The pause before a failed check, or a failure of the observer, is tried again.
 const RETRY: Duration = Duration::from_secs(1);
 /// The checks in a row that must fail before the observer hears of it. One may be the agent's own passing trouble.
 const FAILURE_THRESHOLD: u32 = 3;
@@ -33,7 +33,7 @@ const RESYNC: Duration = Duration::from_secs(60);
 const MAX_EVENTS: usize = 8;
 
 /// What the reconcilers of a node share.
-pub struct Shared {
+pub struct NodeResources {
     pub cluster: Cluster,
     pub events: EventRecorder,
     pub config: watch::Receiver<Arc<Config>>,
@@ -45,7 +45,7 @@ pub struct Shared {
 }
 
 pub struct PodReconciler {
-    shared: Arc<Shared>,
+    shared: Arc<NodeResources>,
     pod: watch::Receiver<Arc<Pod>>,
     config: watch::Receiver<Arc<Config>>,
     links: watch::Receiver<Option<Links>>,
@@ -67,7 +67,7 @@ struct FailedRepair {
 }
 
 impl PodReconciler {
-    pub fn new(shared: Arc<Shared>, pod: watch::Receiver<Arc<Pod>>) -> Self {
+    pub fn new(shared: Arc<NodeResources>, pod: watch::Receiver<Arc<Pod>>) -> Self {
         let (config, links, changes) = (shared.config.clone(), shared.links.clone(), shared.changes.subscribe());
         Self {
             shared,
@@ -84,7 +84,7 @@ impl PodReconciler {
 
     /// Runs until the pod's sender is dropped.
     pub async fn run(mut self, mut observer: impl NicObserver) {
-        let (mut interval, mut failures) = (MIN_INTERVAL.start, 0u32);
+        let (mut interval, mut failures) = (INTERVAL.start, 0u32);
         while self.pod.has_changed().is_ok() {
             let pod = self.pod.borrow_and_update().clone();
             let status = self.reconcile(&pod).await.unwrap_or_else(NicStatus::Unknown);
@@ -99,8 +99,7 @@ impl PodReconciler {
             let due = retries.fold(ended + if settled { RESYNC } else { RETRY }, Instant::min);
             tokio::time::sleep(interval).await;
             let _ = tokio::time::timeout_at(due, self.next_change()).await;
-            interval =
-                if ended.elapsed() < interval * 2 { (interval * 2).min(MIN_INTERVAL.end) } else { MIN_INTERVAL.start };
+            interval = if ended.elapsed() < interval * 2 { (interval * 2).min(INTERVAL.end) } else { INTERVAL.start };
         }
     }
 

@@ -39,7 +39,7 @@ fn hostfiles_hold_plane_addresses_in_rank_order() {
 
 #[test]
 fn a_primary_address_serves_only_when_no_plane_was_asked_for() {
-    let mut table = World::statefulset(2).table("train-0");
+    let mut table = FakeApi::statefulset(2).table("train-0");
     table.peers[1].planes.clear();
     assert_eq!(render(&table, None).unwrap_err().to_string(), "pod train-1 has no address on plane data");
     table.planes.clear();
@@ -51,7 +51,7 @@ fn a_primary_address_serves_only_when_no_plane_was_asked_for() {
 
 #[test]
 fn env_gives_torchrun_the_node_rank_and_leaves_process_ranks_and_gids_alone() {
-    let env = sourced(&World::statefulset(3).table("train-2"));
+    let env = sourced(&FakeApi::statefulset(3).table("train-2"));
     let expected = [
         ("PET_NODE_RANK", "2"),
         ("PET_NNODES", "3"),

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::barrier::{Barrier, BarrierMode, Outcome, Quorum};
+use super::barrier::{Barrier, BarrierMode, BarrierState, Quorum};
 use super::spec::GroupSpec;
 use super::state::{GroupState, Observed};
 use super::{CallError, GroupRequest, Table};
@@ -22,7 +22,7 @@ use crate::node::record::{ANNOTATION, PodRecord};
 
 /// What the API holds of one Service, and what its pods ask. Pods are known by UID, which starts as their name.
 #[derive(Clone, Default)]
-struct World {
+struct FakeApi {
     pods: Vec<Pod>,
     owner: Value,
     subgroup_owner: Option<Owner>,
@@ -31,7 +31,7 @@ struct World {
     request: GroupRequest,
 }
 
-impl World {
+impl FakeApi {
     fn new(spec: Value) -> Self {
         let request = GroupRequest { planes: vec!["data".into()], ..GroupRequest::default() };
         Self { owner: json!({"spec": spec}), request, ..Self::default() }
@@ -39,11 +39,11 @@ impl World {
 
     /// A StatefulSet whose pods `train-N` have all called.
     fn statefulset(replicas: u32) -> Self {
-        let mut world = Self::new(json!({"replicas": replicas, "podManagementPolicy": "Parallel"}));
+        let mut api = Self::new(json!({"replicas": replicas, "podManagementPolicy": "Parallel"}));
         for index in 0..replicas {
-            world.replica(index, &format!("train-{index}"));
+            api.replica(index, &format!("train-{index}"));
         }
-        world
+        api
     }
 
     fn replica(&mut self, index: u32, uid: &str) -> &mut Pod {
@@ -139,14 +139,14 @@ impl World {
         }
     }
 
-    fn outcome(&self, uid: &str) -> Result<Outcome, CallError> {
+    fn outcome(&self, uid: &str) -> Result<BarrierState, CallError> {
         self.barrier(uid).evaluate(&self.group_state(uid)?)
     }
 
     #[track_caller]
     fn quorum(&self, uid: &str) -> Quorum {
         match self.outcome(uid) {
-            Ok(Outcome::Open(quorum)) => quorum,
+            Ok(BarrierState::Open(quorum)) => quorum,
             other => panic!("{uid} does not pass: {other:?}"),
         }
     }
@@ -165,7 +165,7 @@ impl World {
     #[track_caller]
     fn waits(&self, uid: &str) -> String {
         match self.outcome(uid) {
-            Ok(Outcome::Wait(reason)) => reason,
+            Ok(BarrierState::Wait(reason)) => reason,
             other => panic!("{uid} does not wait: {other:?}"),
         }
     }

@@ -11,7 +11,7 @@ use crate::socket::{Client, DEFAULT_SOCKET, SocketRoute, TableStream};
 
 /// Which group, and what of it.
 #[derive(clap::Args)]
-pub struct Which {
+pub struct SelectionArgs {
     /// A plane that every peer must have; repeat it for more. The files use the first one's addresses
     #[arg(long = "plane", value_name = "NAME", value_delimiter = ',')]
     planes: Vec<String>,
@@ -34,7 +34,7 @@ pub struct Which {
 
 /// How much of the group to wait for.
 #[derive(clap::Args)]
-pub struct Barrier {
+pub struct BarrierArgs {
     /// Go on once this many ranks are present, this pod's among them
     #[arg(long, value_name = "N", conflicts_with = "no_barrier")]
     min: Option<u32>,
@@ -47,7 +47,7 @@ pub struct Barrier {
 #[derive(clap::Args)]
 pub struct GroupArgs {
     #[command(flatten)]
-    pub which: Which,
+    pub selection: SelectionArgs,
     /// Write peers.json, the hostfiles and env to this folder [default: print peers.json]
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
@@ -56,7 +56,7 @@ pub struct GroupArgs {
     socket: PathBuf,
 }
 
-impl Which {
+impl SelectionArgs {
     pub fn request(&self) -> GroupRequest {
         GroupRequest {
             service: self.service.clone(),
@@ -69,9 +69,9 @@ impl Which {
     }
 }
 
-impl Barrier {
-    pub fn request(&self, which: &Which) -> GroupRequest {
-        GroupRequest { min: self.min, no_barrier: self.no_barrier, ..which.request() }
+impl BarrierArgs {
+    pub fn request(&self, selection: &SelectionArgs) -> GroupRequest {
+        GroupRequest { min: self.min, no_barrier: self.no_barrier, ..selection.request() }
     }
 }
 
@@ -86,7 +86,7 @@ impl GroupArgs {
     /// Writes the files to `--out`, or prints `peers.json` if there is no `--out`.
     pub fn output(&self, table: &Table) -> anyhow::Result<()> {
         match &self.out {
-            Some(folder) => files::save(folder, table, self.which.slots),
+            Some(folder) => files::save(folder, table, self.selection.slots),
             None => emit(&serde_json::to_string_pretty(table)?),
         }
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 
-use super::group::{Barrier, Which, emit, log};
+use super::group::{BarrierArgs, SelectionArgs, emit, log};
 use crate::csi;
 use crate::inject::{self, Injection};
 use crate::socket::DEFAULT_SOCKET;
@@ -26,16 +26,16 @@ pub struct Args {
     #[arg(long, value_name = "DIR", default_value = "/etc/peers")]
     out: String,
     #[command(flatten)]
-    which: Which,
+    selection: SelectionArgs,
     #[command(flatten)]
-    barrier: Barrier,
+    barrier: BarrierArgs,
     /// How long the init container waits; 0 is for ever [default: 10m]
     #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
     timeout: Option<Duration>,
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    args.barrier.request(&args.which).validate()?;
+    args.barrier.request(&args.selection).validate()?;
     anyhow::ensure!(args.out.starts_with('/'), "--out must be an absolute path, not {:?}", args.out);
     let injection = Injection {
         image: args.image.clone().or_else(inject::default_image).context("pass --image, with Belay's image")?,
@@ -63,7 +63,7 @@ fn read(source: impl Read) -> anyhow::Result<String> {
 
 /// The flags that go on to `belay wait`.
 fn flags(args: &Args) -> Vec<String> {
-    let request = args.barrier.request(&args.which);
+    let request = args.barrier.request(&args.selection);
     let number = |value: Option<u32>| value.map(|value| value.to_string());
     let planes = request.planes.into_iter().map(|plane| ("--plane", Some(plane)));
     let others = [
@@ -72,7 +72,7 @@ fn flags(args: &Args) -> Vec<String> {
         ("--rank-label", request.rank_label),
         ("--selector", request.selector),
         ("--min", number(request.min)),
-        ("--slots", number(args.which.slots)),
+        ("--slots", number(args.selection.slots)),
         ("--timeout", args.timeout.map(|timeout| humantime::format_duration(timeout).to_string())),
     ];
     let pairs = planes.chain(others).filter_map(|(flag, value)| Some([flag.to_owned(), value?]));

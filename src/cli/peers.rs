@@ -28,7 +28,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
 }
 
 async fn show(args: &Args) -> anyhow::Result<()> {
-    let mut request = args.group.which.request();
+    let mut request = args.group.selection.request();
     if request.planes.is_empty() {
         // The files have the first plane's addresses, and must not move to another's.
         request.planes = args.group.out.as_deref().map(files::saved_planes).unwrap_or_default();

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use super::group::{Barrier, GroupArgs, log, stopped};
+use super::group::{BarrierArgs, GroupArgs, log, stopped};
 use crate::socket::SocketRoute;
 
 #[derive(clap::Args)]
@@ -13,7 +13,7 @@ pub struct Args {
     #[command(flatten)]
     group: GroupArgs,
     #[command(flatten)]
-    barrier: Barrier,
+    barrier: BarrierArgs,
     /// Fail after this long, such as 90s or 1h; 0 waits for ever
     #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = humantime::parse_duration)]
     timeout: Duration,
@@ -31,7 +31,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
 }
 
 async fn wait(args: &Args) -> anyhow::Result<()> {
-    let request = args.barrier.request(&args.group.which);
+    let request = args.barrier.request(&args.group.selection);
     let mut tables = args.group.open(request, SocketRoute::Wait)?;
     let table = tokio::select! {
         biased;

@@ -130,4 +130,20 @@ mod tests {
         assert_eq!(after(&mut reloader, &[ARMED; 2]), Mode::Taint);
         assert_eq!(*error.borrow(), None);
     }
+
+    #[test]
+    fn a_file_that_is_over_a_limit_or_nested_up_to_one_leaves_the_old_config_and_a_short_error() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut reloader = started(&folder);
+        let cases = [
+            (format!("a: &a {}\nb: [{}]", "x".repeat(900_000), "*a,".repeat(9000)), "limit of 32 MiB"),
+            ("#".repeat(2 << 20), "over 1 MiB"),
+            (format!("{}x{}", "{a: ".repeat(32), "}".repeat(32)), "unknown key"),
+        ];
+        for (text, cause) in cases {
+            assert_eq!(after(&mut reloader, &[&text, &text]), Mode::Taint);
+            let error = reloader.error.borrow().clone().unwrap();
+            assert!(error.contains(cause) && error.len() < 1000, "{error}");
+        }
+    }
 }

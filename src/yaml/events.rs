@@ -87,13 +87,16 @@ impl Meter {
 
     /// Counts a scalar, an alias, or a collection without its contents.
     fn start(&mut self, size: Size) -> Result<(), String> {
-        if size.depth > 0 && self.open.last().is_some_and(|parent| parent.next == Slot::Key) {
+        let is_key = self.open.last().is_some_and(|parent| parent.next == Slot::Key);
+        if is_key && size.depth > 0 {
             return Err("a key must be a word; fill in any `{{ template }}` first".into());
         }
         if self.open.len() + size.depth > self.limits.depth {
             return Err(too_deep(self.limits));
         }
-        self.add(size.nodes, size.bytes + size.lines * self.open.len() * INDENT)
+        // A key is indented once, with its value.
+        let lines = if is_key { 0 } else { size.lines };
+        self.add(size.nodes, size.bytes + lines * self.open.len() * INDENT)
     }
 
     /// Adds a finished node to its parent. An anchor and a merge key each cost one more copy of the node.
@@ -103,11 +106,12 @@ impl Meter {
             self.anchors.insert(anchor, size);
         }
         let Some(parent) = self.open.last_mut() else { return Ok(()) };
-        parent.size.nodes += size.nodes;
-        parent.size.lines += size.lines;
-        parent.size.bytes += size.bytes + size.lines * INDENT;
-        parent.size.depth = parent.size.depth.max(size.depth + 1);
         let slot = parent.next;
+        let lines = if slot == Slot::Key { 0 } else { size.lines };
+        parent.size.nodes += size.nodes;
+        parent.size.lines += lines;
+        parent.size.bytes += size.bytes + lines * INDENT;
+        parent.size.depth = parent.size.depth.max(size.depth + 1);
         parent.next = match slot {
             Slot::Item => Slot::Item,
             Slot::Key if size.is_merge_key => Slot::Merged,

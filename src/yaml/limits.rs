@@ -18,7 +18,7 @@ impl Limits {
     pub const CONFIG: Self = Self { file_mib: 1, nodes: 500_000, expanded_mib: 32, depth: 32 };
 
     /// For the input of `belay inject`, which may be a whole chart with its CRDs.
-    pub const MANIFEST: Self = Self { file_mib: 16, nodes: 1_000_000, expanded_mib: 64, depth: 200 };
+    pub const MANIFEST: Self = Self { file_mib: 16, nodes: 1_000_000, expanded_mib: 32, depth: 200 };
 
     /// The most containers in a manifest. `belay inject` adds up to a hundred nodes for each one.
     pub const CONTAINERS: usize = 10_000;

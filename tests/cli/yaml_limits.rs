@@ -59,19 +59,19 @@ fn endless_input_is_refused() {
 fn many_aliases_of_a_large_scalar_are_refused() {
     let planes = format!("planes: [{{name: &a {}, namespaces: {}}}]", "x".repeat(900_000), list("*a", 9000));
     assert_refused(run(CHECK, &planes), "limit of 32 MiB");
-    assert_refused(run(INJECT, &format!("{POD}{planes}")), "limit of 64 MiB");
+    assert_refused(run(INJECT, &format!("{POD}{planes}")), "limit of 32 MiB");
 }
 
 #[test]
 fn every_way_to_copy_nodes_counts_towards_their_limit() {
-    let map = format!("{{{}}}", each(20_000, |n| format!("{n}: 0,")));
-    let inputs = [
-        format!("a: &a {map}\nb: {}", list("*a", 30)),
-        format!("a: &a {map}\nb: {}", list("{<<: *a}", 15)),
-        format!("a: {}{map}{}", "{<<: ".repeat(30), "}".repeat(30)),
-        format!("a: {}{map}{}", each(30, |n| format!("&a{n} [")), "]".repeat(30)),
+    let anchors = format!("a: &a {}\nb: &b {{c: {}}}", list("0", 200), list("*a", 200));
+    let copies = [
+        list("*b", 30),
+        list("{<<: *b}", 15),
+        format!("{}*b{}", "{<<: ".repeat(25), "}".repeat(25)),
+        format!("{}*b{}", each(25, |n| format!("&c{n} [")), "]".repeat(25)),
     ];
-    for input in inputs {
+    for input in copies.map(|copies| format!("{anchors}\nc: {copies}")) {
         assert_refused(run(CHECK, &input), "limit of 500000 keys and values");
         assert_refused(run(INJECT, &input), "limit of 1000000 keys and values");
     }
@@ -96,9 +96,9 @@ fn deep_nesting_is_refused_however_it_is_written() {
 #[test]
 fn indentation_and_escapes_count_towards_the_printed_size() {
     let script = format!("\"{}\"", "a\\n".repeat(200_000));
-    assert_refused(run(INJECT, &format!("{POD}a: {}", nested(190, &script))), "limit of 64 MiB");
+    assert_refused(run(INJECT, &format!("{POD}a: {}", nested(190, &script))), "limit of 32 MiB");
     let escapes = format!("{POD}a: &a \"{}\"\nb: {}", "\\0".repeat(100_000), list("*a", 200));
-    assert_refused(run(INJECT, &escapes), "limit of 64 MiB");
+    assert_refused(run(INJECT, &escapes), "limit of 32 MiB");
 }
 
 #[test]
@@ -114,11 +114,13 @@ fn a_map_of_200_000_keys_is_printed_whole() {
     assert!(accepted(INJECT, &format!("{POD}{keys}")).ends_with(&keys));
 }
 
+/// `inject` copies the first container's resources, so this is where a manifest costs the most memory.
 #[test]
 fn a_manifest_just_below_the_limits_on_nodes_and_printed_size_is_printed_whole() {
-    let entry = format!("{{a: {}}}", "x".repeat(120));
-    let manifest = format!("{POD}a: &a {}\nb: {}", list(&entry, 1000), list("*a", 330));
-    assert_eq!(accepted(INJECT, &manifest).matches("- a: x").count(), 331_000);
+    let entries = list(&format!("[{}]", "x".repeat(22)), 1000);
+    let container = format!("{{resources: {{limits: {{memory: {}}}}}}}", list("*a", 490));
+    let manifest = format!("a: &a {entries}\n{}", POD.replace("{name: main}", &container));
+    assert_eq!(accepted(INJECT, &manifest).matches("- x").count(), 981_000);
 }
 
 #[test]

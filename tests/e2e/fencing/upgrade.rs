@@ -11,7 +11,8 @@ use super::rig::{Rig, start_witnesses, text};
 use crate::workload::Tenant;
 use lab::tools::{printed_path, script};
 use lab::{
-    BUSYBOX, Kind, Process, Run, Spec, belay_image, eventually, holds_for, image_name_in, is_ready, items, repo, secs,
+    BUSYBOX, Kind, NAMESPACE, Process, Run, Spec, belay_image, eventually, holds_for, image_name_in, is_ready, items,
+    repo, secs,
 };
 
 const CONFIG: &str = r#"
@@ -110,14 +111,19 @@ fn rolls_out_unnoticed(rig: &Rig, tenant: &Tenant, from: &Build, to: &Build) {
     await_new_pod(&[first], is_ready);
     rig.settle();
     assert_eq!((to.nodes(rig), from.nodes(rig).len()), (vec![first], 2));
+    // The kubelet does not repeat a registration that fails for lack of the API, and nor does the previous release.
+    let pod = format!("{NAMESPACE}/{}", text(&to.pod(rig, first).unwrap()["metadata"]["name"]));
+    eventually("the kubelet registers the CSI driver", secs(60), || {
+        rig.logs(&pod, "agent").contains("has registered the CSI driver")
+    });
 
     // Now only the heartbeats between the two builds can renew the first node's permit.
     rig.api_server().stop();
     holds_for("no node of a mixed cluster resets without the API", PAST_A_RESET, || rig.reset_nodes() == resets);
     assert!(rig.nodes().iter().all(|node| node.watchdog().running));
-    all_reach_each_other(tenant);
     rig.api_server().start();
     rig.await_api();
+    all_reach_each_other(tenant);
     rig.controller_manager().start();
 
     for node in NODES {

@@ -2,7 +2,7 @@
 //!
 //! In a rollout, an agent speaks to a keeper of another release, and a keeper starts from another release's state.
 
-use belay::keeper::control::{Reply, Request};
+use belay::protocol::control::{Reply, Request};
 use belay::protocol::keeper::Saved;
 use serde::Serialize;
 use serde::de::DeserializeOwned;

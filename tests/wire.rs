@@ -3,14 +3,14 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use belay::protocol::command::{Identity, Order, WatchdogState};
-use belay::protocol::guardians::{Guardian, Guardians};
+use belay::protocol::command::{Command, Identity, WatchdogState};
 use belay::protocol::ids::{Session, Ward};
 use belay::protocol::keeper::{Action, Keeper, Saved, SavedWatchdog, WatchdogOp, WatchdogResult};
 use belay::protocol::message::{Body, FenceReason, FenceRequest, MOST_PATHS, Message, PacketRefusal};
+use belay::protocol::quorum::{Guardian, Guardians};
 use belay::protocol::record::{Outcome, Record, State};
 use belay::protocol::time::{Time, Timing};
-use belay::protocol::wire::{Key, LONGEST_PACKET, MOST_KEYS, open, seal};
+use belay::protocol::wire::{Key, LONGEST_PACKET, MOST_KEYS, decode, encode};
 use proptest::prelude::*;
 use proptest::sample::{Index, select, subsequence};
 
@@ -31,12 +31,18 @@ fn at(ms: u64) -> Time {
 
 fn any_message() -> impl Strategy<Value = Message> {
     let (time, path) = (|| any::<u64>().prop_map(Time), 0..MOST_PATHS as u8);
-    let ground =
+    let reason =
         select(vec![FenceReason::LostApi, FenceReason::DeadKubelet, FenceReason::DeadRuntime, FenceReason::Operator]);
-    let plea = proptest::option::of((time(), ground).prop_map(|(id, ground)| FenceRequest { id, ground }));
+    let request = proptest::option::of((time(), reason).prop_map(|(id, reason)| FenceRequest { id, reason }));
     let body = prop_oneof![
-        (path.clone(), any::<u32>(), any::<[bool; 2]>(), plea).prop_map(
-            |(path, every_ms, [enlisted, reliant], plea)| Body::Heartbeat { path, every_ms, enlisted, reliant, plea }
+        (path.clone(), any::<u32>(), any::<[bool; 2]>(), request).prop_map(
+            |(path, every_ms, [selected, relying], request)| Body::Heartbeat {
+                path,
+                every_ms,
+                selected,
+                relying,
+                request
+            }
         ),
         Just(Body::Challenge),
         (path, any::<u16>(), proptest::option::of(time())).prop_map(|(path, load, grant)| Body::Promise {
@@ -69,34 +75,36 @@ impl Bench {
             Guardians::from(vec![Guardian { name: "n2".into(), uid: "u2".into(), addresses: [PEER].into() }]);
         let saved = Saved {
             identity: Some(Identity { ward: ward("n1"), uid: "u1".into() }),
-            dog: SavedWatchdog {
-                duty: WatchdogState::Armed,
-                terms: None,
+            watchdog: SavedWatchdog {
+                state: WatchdogState::Armed,
+                params: None,
                 device: Some("/dog".into()),
                 timing: Timing::DEFAULT,
             },
             sets: vec![guardians.clone()],
-            basis: Some(at(1)),
+            permit_start: Some(at(1)),
         };
         let mut bench = Self { keeper: Keeper::new(at(100), session, saved), now: at(100) };
-        bench.keeper.obey(bench.now, Order::Query { ward: ward("n3"), guardians });
+        bench.keeper.execute(bench.now, Command::Query { ward: ward("n3"), guardians });
         bench.actions();
         bench
     }
 
     fn take(&mut self, packet: &[u8]) -> Result<(), PacketRefusal> {
-        open(packet, &keys(&["one"])).and_then(|message| self.keeper.receive(self.now, PEER, message))
+        decode(packet, &keys(&["one"])).and_then(|message| self.keeper.receive(self.now, PEER, message))
     }
 
     fn actions(&mut self) -> Vec<Action> {
         let mut actions = Vec::new();
         while let Some(action) = self.keeper.poll(self.now) {
             match &action {
-                Action::Dog(WatchdogOp::Open(_)) => self.keeper.dog_done(WatchdogResult::Opened { unstoppable: false }),
-                Action::Dog(WatchdogOp::SetTimeout(timeout)) => {
-                    self.keeper.dog_done(WatchdogResult::TimeoutSet(*timeout))
+                Action::Watchdog(WatchdogOp::Open(_)) => {
+                    self.keeper.watchdog_done(WatchdogResult::Opened { unstoppable: false })
                 }
-                Action::Dog(_) => self.keeper.dog_done(WatchdogResult::Fed),
+                Action::Watchdog(WatchdogOp::SetTimeout(timeout)) => {
+                    self.keeper.watchdog_done(WatchdogResult::TimeoutSet(*timeout))
+                }
+                Action::Watchdog(_) => self.keeper.watchdog_done(WatchdogResult::Fed),
                 Action::Save(_) => self.keeper.save_done(true),
                 _ => {}
             }
@@ -118,7 +126,7 @@ impl Bench {
 }
 
 fn heartbeat(name: &str, stamp: Time) -> Message {
-    let body = Body::Heartbeat { path: 0, every_ms: 500, enlisted: true, reliant: false, plea: None };
+    let body = Body::Heartbeat { path: 0, every_ms: 500, selected: true, relying: false, request: None };
     Message { ward: ward(name), guardian: "u1".into(), stamp, session: SESSION, body }
 }
 
@@ -135,7 +143,7 @@ fn genuine() -> Vec<Message> {
 }
 
 fn sealed(message: &Message) -> Vec<u8> {
-    seal(message, &keys(&["one"])).unwrap()
+    encode(message, &keys(&["one"])).unwrap()
 }
 
 /// Shows that a keeper refuses `packet`, and from then on does all that its twin does, which never saw it.
@@ -155,9 +163,9 @@ proptest! {
     #[test]
     fn any_message_comes_back_as_it_was(message in any_message(), count in 1..=MOST_KEYS) {
         let keys = keys(&["one", "two", "three", "four"][..count]);
-        let packet = seal(&message, &keys).unwrap();
+        let packet = encode(&message, &keys).unwrap();
         prop_assert!(packet.len() <= LONGEST_PACKET);
-        prop_assert_eq!(open(&packet, &keys), Ok(message));
+        prop_assert_eq!(decode(&packet, &keys), Ok(message));
     }
 
     #[test]
@@ -166,14 +174,14 @@ proptest! {
         sender in subsequence(vec!["a", "b", "c", "d", "e", "f"], 0..=MOST_KEYS).prop_shuffle(),
         receiver in subsequence(vec!["a", "b", "c", "d", "e", "f"], 0..=MOST_KEYS).prop_shuffle(),
     ) {
-        let opened = open(&seal(&message, &keys(&sender)).unwrap(), &keys(&receiver));
+        let opened = decode(&encode(&message, &keys(&sender)).unwrap(), &keys(&receiver));
         let shared = sender.iter().any(|key| receiver.contains(key));
         prop_assert_eq!(opened, if shared { Ok(message) } else { Err(PacketRefusal::Forged) });
     }
 
     #[test]
     fn a_forged_packet_changes_nothing(message in select(genuine()), secret in "[A-Z]{0,40}") {
-        prop_assert_eq!(refusal(&seal(&message, &keys(&[&secret])).unwrap()), PacketRefusal::Forged);
+        prop_assert_eq!(refusal(&encode(&message, &keys(&[&secret])).unwrap()), PacketRefusal::Forged);
     }
 
     #[test]
@@ -269,16 +277,16 @@ fn a_keeper_with_too_many_wards_never_overstates_a_silence() {
 
 #[test]
 fn a_name_that_does_not_fit_is_not_sent() {
-    assert_eq!(seal(&heartbeat(&"n".repeat(256), at(1)), &keys(&["one"])), None);
+    assert_eq!(encode(&heartbeat(&"n".repeat(256), at(1)), &keys(&["one"])), None);
 }
 
 /// Keepers of two releases meet in every rollout. The tags here come from Python's `hmac`.
 #[test]
 fn packets_keep_their_bytes() {
-    let plea = Some(FenceRequest { id: Time(9), ground: FenceReason::Operator });
+    let request = Some(FenceRequest { id: Time(9), reason: FenceReason::Operator });
     let cases = [
         (
-            Body::Heartbeat { path: 2, every_ms: 500, enlisted: true, reliant: true, plea },
+            Body::Heartbeat { path: 2, every_ms: 500, selected: true, relying: true, request },
             "01020304000001f40000000000000009f88cca2d948767436ce7f58e50b2323e",
         ),
         (Body::Challenge, "02e2c3ef38daa81a25da84c94669de25dd"),
@@ -294,7 +302,7 @@ fn packets_keep_their_bytes() {
         let message = Message { ward: ward("n1"), guardian: "u2".into(), stamp, session, body };
         let bytes = format!("424c41590101026e3102623102753201020304050607081112131415161718{tail}");
         assert_eq!(hex::encode(sealed(&message)), bytes);
-        assert_eq!(open(&hex::decode(bytes).unwrap(), &keys(&["one"])), Ok(message));
+        assert_eq!(decode(&hex::decode(bytes).unwrap(), &keys(&["one"])), Ok(message));
     }
 }
 
@@ -322,7 +330,7 @@ fn lease_records_keep_their_json() {
     });
     assert_eq!((fenced.state, fenced.timing, fenced.guardians.len()), (State::Fenced, Timing::DEFAULT, 1));
     assert_eq!(fenced.fence.unwrap().outcome, Some(Outcome::FailedOver));
-    assert!(observing.rehearsing && observing.state == State::Unarmed);
+    assert!(observing.observing && observing.state == State::Unarmed);
 }
 
 #[test]

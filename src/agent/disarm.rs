@@ -8,9 +8,10 @@ use tokio::sync::watch;
 use super::{Options, lock, systemd};
 use crate::cluster::Cluster;
 use crate::fencing::{Fencing, StatusReader};
-use crate::keeper::control::{Link, Request};
+use crate::keeper::control::Link;
 use crate::node::kubelet;
-use crate::protocol::command::{Order, WatchdogState};
+use crate::protocol::command::{Command, WatchdogState};
+use crate::protocol::control::Request;
 
 /// The pause after the keeper has turned out to be armed for someone else.
 const FOREIGN_PAUSE: Duration = Duration::from_secs(5);
@@ -49,8 +50,8 @@ pub(super) async fn under_former_name(options: &Options, name: &str) -> anyhow::
 /// The name under which the keeper is armed, which a change of the host's does not follow.
 pub(super) async fn armed_as(options: &Options) -> anyhow::Result<Option<String>> {
     use WatchdogState::{Armed, Starting, Stopping};
-    match Link::new(&options.paths.keeper_dir).call(&Request::Order(Order::Report)).await {
-        Ok(reply) if matches!(reply.report.duty, Starting | Armed | Stopping) => match reply.report.identity {
+    match Link::new(&options.paths.keeper_dir).call(&Request::Command(Command::Report)).await {
+        Ok(reply) if matches!(reply.report.watchdog, Starting | Armed | Stopping) => match &reply.report.identity {
             Some(identity) => Ok(Some(identity.ward.name.to_string())),
             None => options.node_name().map(Some),
         },

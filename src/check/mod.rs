@@ -14,8 +14,9 @@ use crate::cluster::Cluster;
 use crate::cluster::access::{Access, SERVICE_ACCOUNT};
 use crate::config::Config;
 use crate::keeper::HostPaths;
-use crate::keeper::control::{Link, Request};
-use crate::protocol::command::{Order, WatchdogState};
+use crate::keeper::control::Link;
+use crate::protocol::command::{Command, WatchdogState};
+use crate::protocol::control::Request;
 use crate::protocol::ids::listed;
 use crate::text::first_few;
 
@@ -76,10 +77,10 @@ pub async fn run(config: &Config, site: Option<&Site>) -> Vec<Finding> {
         found.extend(planes::check(plane, site.is_some()).await);
     }
     let Some(site) = site else { return found };
-    let keeper = Link::new(&site.paths.keeper_dir).call(&Request::Order(Order::Report)).await.ok();
+    let keeper = Link::new(&site.paths.keeper_dir).call(&Request::Command(Command::Report)).await.ok();
     let held =
-        keeper.as_ref().filter(|it| it.report.duty != WatchdogState::Idle).and_then(|it| it.report.terms.as_ref());
-    found.extend(watchdog::check(&config.fencing, &site.paths.host(), held.map(|terms| &*terms.device)));
+        keeper.as_ref().filter(|it| it.report.watchdog != WatchdogState::Idle).and_then(|it| it.report.params.as_ref());
+    found.extend(watchdog::check(&config.fencing, &site.paths.host(), held.map(|params| &*params.device)));
     found.push(reach::port(config.fencing.port.get(), keeper.and_then(|it| it.listening.ok())));
     match Cluster::connect(site.kubeconfig.as_deref()).await {
         Ok(cluster) => {

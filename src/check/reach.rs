@@ -123,9 +123,9 @@ async fn probe(member: &ListedNode, address: SocketAddr, key: Option<&Key>, pati
         body: Body::Query,
     };
     let keys = Vec::from_iter(key.cloned());
-    let packet = wire::seal(&query, &keys).unwrap_or_else(|| b"belay check".into());
+    let packet = wire::encode(&query, &keys).unwrap_or_else(|| b"belay check".into());
     match (exchange(address, &packet, patience).await, key) {
-        (Ok(answer), _) if wire::open(&answer, &keys).is_ok() => Echo::Answered,
+        (Ok(answer), _) if wire::decode(&answer, &keys).is_ok() => Echo::Answered,
         (_, Some(_)) => Echo::Lost,
         (Err(error), None) if error.kind() == ErrorKind::ConnectionRefused => Echo::Closed,
         (_, None) => Echo::Unknown,

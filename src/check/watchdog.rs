@@ -13,7 +13,7 @@ const CHECK: &str = "watchdog";
 pub(super) fn check(fencing: &FencingConfig, host: &Host, held: Option<&str>) -> Vec<Finding> {
     let path = fencing.watchdog.display().to_string();
     let mut found = match device::inspect(host, &fencing.watchdog) {
-        Ok(facts) => judge(&path, &facts, held.is_some_and(|held| is_same(host, held, &path))),
+        Ok(facts) => assess(&path, &facts, held.is_some_and(|held| is_same(host, held, &path))),
         Err(fault) if fault.kind == WatchdogFaultKind::Missing && fencing.load_softdog => {
             vec![softdog(format!("there is no {path}, so softdog is loaded when the node arms"))]
         }
@@ -35,7 +35,7 @@ fn is_same(host: &Host, one: &str, other: &str) -> bool {
     name(one) == name(other)
 }
 
-fn judge(path: &str, facts: &Facts, ours: bool) -> Vec<Finding> {
+fn assess(path: &str, facts: &Facts, ours: bool) -> Vec<Finding> {
     let name = facts.identity.as_ref().map_or(path.into(), |identity| format!("{path} ({identity})"));
     let mut found = Vec::new();
     if facts.active == Some(true) && !ours {
@@ -81,7 +81,7 @@ mod tests {
     #[test]
     fn a_running_watchdog_fails_unless_it_is_ours_and_doubtful_ones_warn() {
         let good = Facts { magic_close: Some(true), ..Facts::default() };
-        let level = |facts: Facts, ours| judge("/dev/w", &facts, ours)[0].level;
+        let level = |facts: Facts, ours| assess("/dev/w", &facts, ours)[0].level;
         assert_eq!(level(good.clone(), false), Level::Ok);
         assert_eq!(level(Facts { active: Some(true), ..good.clone() }, true), Level::Ok);
         assert_eq!(level(Facts { active: Some(true), ..good.clone() }, false), Level::Fail);

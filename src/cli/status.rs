@@ -92,8 +92,8 @@ fn summary(status: &Status) -> impl Iterator<Item = [String; 2]> {
         ("Watchdog:", Some(format!("{}{timeout}", status.fencing.watchdog))),
         ("Lease:", Some(lease)),
         ("Heartbeat:", Some(beat)),
-        ("Request:", status.fencing.plea.map(|ground| format!("it asks to be fenced, because {ground}"))),
-        ("Last fence:", Some(status.fencing.last_fence.as_ref().map_or("none".into(), |fence| fence.story()))),
+        ("Request:", status.fencing.request.map(|reason| format!("it asks to be fenced, because {reason}"))),
+        ("Last fence:", Some(status.fencing.last_fence.as_ref().map_or("none".into(), |fence| fence.summary()))),
         ("Last reset:", status.fencing.last_reset.clone()),
     ];
     let groups = status.groups.iter().map(|group| {

@@ -1,58 +1,38 @@
-//! The pods and volume attachments that a fenced node must lose.
+//! Listing and deleting the pods of a fenced node, and finding its volume attachments.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
 
-use k8s_openapi::api::core::v1::{Pod, Toleration};
+use k8s_openapi::api::core::v1 as k8s;
 use k8s_openapi::api::storage::v1::VolumeAttachment;
-use kube::api::{DeleteParams, ListParams, ObjectMeta, Preconditions};
+use kube::api::{DeleteParams, ListParams, Preconditions};
 use kube::{Api, ResourceExt};
 use sha2::{Digest, Sha256};
 
-use super::nodes::{NO_EXECUTE, NODE_SHUTDOWN, OUT_OF_SERVICE};
 use super::{ApiError, Cluster, Failure, optional};
+use crate::protocol::eviction::{Pod, Toleration};
 use crate::protocol::ids::NodeName;
-use crate::protocol::node::DoomedPod;
-use crate::protocol::time::Backoff;
-
-/// How long Kubernetes gets to mark a tainted node's pods for deletion, and how much more for each pod there. At its
-/// default rate, the controller manager makes the three calls for one pod in 150 ms.
-const HEAD_START: Duration = Duration::from_secs(2);
-const FOR_EACH_POD: Duration = Duration::from_millis(150);
-/// The controllers that give each new pod a new name.
-const NEW_NAMES: [(&str, &str); 3] = [("apps/v1", "ReplicaSet"), ("apps/v1", "DaemonSet"), ("batch/v1", "Job")];
 
 impl Cluster {
-    /// The pods on a node that do not tolerate the taint. Those that can go at once come first.
-    pub async fn doomed_pods(&self, node: &NodeName) -> Result<Vec<DoomedPod>, ApiError> {
-        let (api, params) =
-            (Api::<Pod>::all(self.client()), ListParams::default().fields(&format!("spec.nodeName={node}")));
-        Ok(doomed(self.call(format!("list the pods of {node}"), api.list(&params)).await?.items))
+    /// The pods on a node.
+    pub async fn pods_on(&self, node: &NodeName) -> Result<Vec<Pod>, ApiError> {
+        let api = Api::<k8s::Pod>::all(self.client());
+        let params = ListParams::default().fields(&format!("spec.nodeName={node}"));
+        Ok(self.call(format!("list the pods of {node}"), api.list(&params)).await?.into_iter().map(from_k8s).collect())
     }
 
-    /// Kubernetes' taint eviction deletes by name alone. If a pod were gone before that, and its controller had
-    /// made another of the same name, Kubernetes would delete that one.
-    async fn await_eviction(&self, pod: &DoomedPod) {
-        let mut pause = Backoff::default();
-        loop {
-            let api = Api::<Pod>::namespaced(self.client(), &pod.namespace);
-            let read = self.call(format!("read pod {}/{}", pod.namespace, pod.name), api.get_metadata(&pod.name)).await;
-            let is_unmarked = |now: ObjectMeta| now.uid.as_ref() == Some(&pod.uid) && now.deletion_timestamp.is_none();
-            if optional(read).is_ok_and(|now| !now.is_some_and(|now| is_unmarked(now.metadata))) {
-                return;
-            }
-            tokio::time::sleep(pause.next(Duration::from_millis(5), HEAD_START / 4)).await;
-        }
+    /// Whether that very pod is gone, or has a `deletionTimestamp`.
+    pub async fn is_marked_for_deletion(&self, pod: &Pod) -> Result<bool, ApiError> {
+        let api = Api::<k8s::Pod>::namespaced(self.client(), &pod.namespace);
+        let read = self.call(format!("read pod {}/{}", pod.namespace, pod.name), api.get_metadata(&pod.name)).await;
+        let same = optional(read)?.map(|now| now.metadata).filter(|now| now.uid.as_ref() == Some(&pod.uid));
+        Ok(same.is_none_or(|now| now.deletion_timestamp.is_some()))
     }
 
     /// Deletes that very pod with no grace period. One that is gone, or was replaced, is a success.
-    pub async fn force_delete(&self, pod: &DoomedPod) -> Result<(), ApiError> {
-        if !pod.head_start.is_zero() {
-            let _ = tokio::time::timeout(pod.head_start, self.await_eviction(pod)).await;
-        }
+    pub async fn force_delete(&self, pod: &Pod) -> Result<(), ApiError> {
         let same_pod = Preconditions { uid: Some(pod.uid.clone()), resource_version: None };
         let params = DeleteParams::default().grace_period(0).preconditions(same_pod);
-        let api = Api::<Pod>::namespaced(self.client(), &pod.namespace);
+        let api = Api::<k8s::Pod>::namespaced(self.client(), &pod.namespace);
         match self.call(format!("delete pod {}/{}", pod.namespace, pod.name), api.delete(&pod.name, &params)).await {
             Err(error) if !matches!(error.failure, Failure::NotFound | Failure::Conflict) => Err(error),
             _ => Ok(()),
@@ -79,32 +59,21 @@ impl Cluster {
     }
 }
 
-fn doomed(mut pods: Vec<Pod>) -> Vec<DoomedPod> {
-    pods.retain(|pod| !pod.spec.iter().flat_map(|spec| spec.tolerations.iter().flatten()).any(tolerates));
-    let from_k8s = |pod: &Pod| {
-        let mut controller = pod.owner_references().iter().filter(|owner| owner.controller == Some(true));
-        let renamed = controller.any(|owner| NEW_NAMES.contains(&(&owner.api_version, &owner.kind)));
-        DoomedPod {
-            namespace: pod.namespace().unwrap_or_default(),
-            name: pod.name_any(),
-            uid: pod.uid().unwrap_or_default(),
-            head_start: if renamed { Duration::ZERO } else { HEAD_START + FOR_EACH_POD * pods.len() as u32 },
-        }
+fn from_k8s(pod: k8s::Pod) -> Pod {
+    let controller = pod.owner_references().iter().find(|owner| owner.controller == Some(true));
+    let toleration = |toleration: k8s::Toleration| Toleration {
+        key: toleration.key.unwrap_or_default(),
+        operator: toleration.operator.unwrap_or_default(),
+        value: toleration.value.unwrap_or_default(),
+        effect: toleration.effect.unwrap_or_default(),
     };
-    let mut doomed: Vec<_> = pods.iter().map(from_k8s).collect();
-    doomed.sort_by_key(|pod| pod.head_start);
-    doomed
-}
-
-/// A toleration with a time limit counts too: Kubernetes evicts that pod when its time is up.
-fn tolerates(toleration: &Toleration) -> bool {
-    let blank_or =
-        |field: &Option<String>, value: &str| field.as_deref().is_none_or(|field| field.is_empty() || field == value);
-    let value = match toleration.operator.as_deref() {
-        Some("Exists") => true,
-        _ => blank_or(&toleration.operator, "Equal") && toleration.value.as_deref() == Some(NODE_SHUTDOWN),
-    };
-    value && blank_or(&toleration.key, OUT_OF_SERVICE) && blank_or(&toleration.effect, NO_EXECUTE)
+    Pod {
+        namespace: pod.namespace().unwrap_or_default(),
+        name: pod.name_any(),
+        uid: pod.uid().unwrap_or_default(),
+        controller: controller.map(|owner| (owner.api_version.clone(), owner.kind.clone())),
+        tolerations: pod.spec.and_then(|spec| spec.tolerations).into_iter().flatten().map(toleration).collect(),
+    }
 }
 
 /// The name that Kubernetes gives the attachment of `kubernetes.io/csi/DRIVER^HANDLE` to a node.
@@ -115,9 +84,15 @@ fn attachment_name(volume: &str, node: &NodeName) -> Option<String> {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
+    use serde_json::{Value, json};
 
     use super::*;
+    use crate::protocol::eviction::evictions;
+    use crate::protocol::node::OUT_OF_SERVICE;
+
+    fn read(pod: Value) -> Pod {
+        from_k8s(serde_json::from_value(pod).unwrap())
+    }
 
     #[test]
     fn tolerations_match_as_in_kubernetes() {
@@ -130,20 +105,19 @@ mod tests {
             (json!({"key": "node.kubernetes.io/unreachable", "operator": "Exists", "effect": "NoExecute"}), false),
         ];
         for (toleration, expected) in cases {
-            assert_eq!(tolerates(&serde_json::from_value(toleration.clone()).unwrap()), expected, "{toleration}");
+            let pod = read(json!({"spec": {"containers": [], "tolerations": [toleration]}}));
+            assert_eq!(evictions(vec![pod]).is_empty(), expected, "{toleration}");
         }
     }
 
     #[test]
     fn only_a_pod_whose_name_may_come_back_waits_for_kubernetes() {
         let pod = |version: &str, kind: &str| {
-            let owner =
-                serde_json::json!({"apiVersion": version, "kind": kind, "name": "", "uid": "", "controller": true});
-            serde_json::from_value(serde_json::json!({"metadata": {"name": version, "ownerReferences": [owner]}}))
-                .unwrap()
+            let owner = json!({"apiVersion": version, "kind": kind, "name": "", "uid": "", "controller": true});
+            read(json!({"metadata": {"name": version, "ownerReferences": [owner]}}))
         };
         let pods = vec![pod("apps/v1", "StatefulSet"), pod("batch.volcano.sh/v1alpha1", "Job"), pod("batch/v1", "Job")];
-        let waits: Vec<_> = doomed(pods).into_iter().map(|pod| (pod.name, pod.head_start.as_millis())).collect();
+        let waits: Vec<_> = evictions(pods).into_iter().map(|it| (it.pod.name, it.head_start.as_millis())).collect();
         assert_eq!(
             waits,
             [("batch/v1".into(), 0), ("apps/v1".into(), 2450), ("batch.volcano.sh/v1alpha1".into(), 2450)]

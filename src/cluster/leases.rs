@@ -16,7 +16,6 @@ use super::{ApiError, Cluster, DEADLINE, NAMESPACE, optional, version_of};
 use crate::protocol::VERSION;
 use crate::protocol::budget::{BudgetSlots, Slot};
 use crate::protocol::choice::ring_position;
-use crate::protocol::guardians::MOST_GUARDIANS;
 use crate::protocol::ids::{NodeName, NodeUid, Version};
 use crate::protocol::record::{Lease, Record, State};
 
@@ -113,9 +112,9 @@ impl Cluster {
     }
 
     /// An armed node whose keeper does not hold the key with this fingerprint yet.
-    pub async fn armed_without_key(&self, fingerprint: &str) -> Result<Option<String>, ApiError> {
+    pub async fn armed_without_key(&self, fingerprint: &str) -> Result<Option<NodeName>, ApiError> {
         let params = ListParams::default().labels(&format!("{STATE}=Armed,{KEY}!={fingerprint}")).limit(1);
-        Ok(self.list_leases(params).await?.items.first().map(ResourceExt::name_any))
+        Ok(self.list_leases(params).await?.items.first().map(|lease| lease.name_any().as_str().into()))
     }
 
     /// The version of a node's kubelet Lease.
@@ -126,7 +125,7 @@ impl Cluster {
     }
 
     /// Reads the budget's slots. A list that cannot be read is an error, never an empty budget.
-    pub async fn ledger(&self) -> Result<BudgetSlots, ApiError> {
+    pub async fn budget(&self) -> Result<BudgetSlots, ApiError> {
         let Some(lease) = self.get_lease(BUDGET_LEASE).await? else { return Ok(BudgetSlots::default()) };
         let budget = lease.annotations().get(BUDGET).and_then(|text| serde_json::from_str::<Budget>(text).ok());
         let budget = budget.filter(|budget| budget.version == VERSION).ok_or_else(|| {
@@ -139,7 +138,7 @@ impl Cluster {
     }
 
     /// Replaces the budget's slots by compare-and-swap.
-    pub async fn write_ledger(&self, old: &BudgetSlots, slots: Vec<Slot>) -> Result<(), ApiError> {
+    pub async fn write_budget(&self, old: &BudgetSlots, slots: Vec<Slot>) -> Result<(), ApiError> {
         let content =
             json!({"metadata": {"annotations": {BUDGET: json!(Budget { version: VERSION, slots }).to_string()}}});
         self.swap(BUDGET_LEASE, old.version.as_ref(), content, DEADLINE).await.map(drop)
@@ -177,13 +176,7 @@ fn guardian_label(uid: &NodeUid) -> String {
 
 pub(super) fn from_k8s(lease: &k8s::Lease) -> Lease {
     let record = lease.annotations().get(RECORD).and_then(|text| serde_json::from_str::<Record>(text).ok());
-    let sound = |record: &Record| {
-        record.protocol == VERSION
-            && Some(record.node.as_str()) == lease.metadata.name.as_deref()
-            && record.guardians.len() <= MOST_GUARDIANS
-            && record.timing.permit_ms.min(record.timing.watchdog_ms).min(record.timing.heartbeat_ms) > 0
-    };
-    Lease { version: version_of(&lease.metadata), record: record.filter(sound).map(Arc::new) }
+    Lease::new(&lease.name_any(), version_of(&lease.metadata), record.map(Arc::new))
 }
 
 fn records(leases: &[k8s::Lease]) -> Vec<Arc<Record>> {

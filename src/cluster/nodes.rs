@@ -15,14 +15,8 @@ use super::conditions::Condition;
 use super::{ApiError, Cluster, Watched, optional, version_of};
 use crate::protocol::VERSION;
 use crate::protocol::ids::{BootId, NodeName};
-use crate::protocol::node::{Edit, Node, Taint};
+use crate::protocol::node::{Edit, NO_EXECUTE, NODE_SHUTDOWN, Node, OUT_OF_SERVICE, Taint};
 
-/// The taint's key.
-pub const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
-/// The taint's value.
-pub const NODE_SHUTDOWN: &str = "nodeshutdown";
-/// The taint's effect.
-pub const NO_EXECUTE: &str = "NoExecute";
 /// The annotation in which Belay says whether the node is armed.
 pub const FENCING: &str = "belay.dev/fencing";
 /// The annotation in which an operator names a boot to be fenced.
@@ -92,7 +86,7 @@ impl Cluster {
     /// Changes a Node by compare-and-swap on the version given.
     pub async fn edit_node(&self, node: &Node, edit: Edit) -> Result<(), ApiError> {
         let mut patch = match edit {
-            Edit::Enrol(boot) => json!({"metadata": {"annotations": {BOOT_ID: boot}}}),
+            Edit::SetBootId(boot) => json!({"metadata": {"annotations": {BOOT_ID: boot}}}),
             Edit::DropRequest => json!({"metadata": {"annotations": {FENCE_REQUEST: null}}}),
             // Taints are one list, which a patch replaces whole. If it has changed since `node`, the swap fails.
             Edit::Taint(boot) => tainted(&self.get_node(node.name.as_str()).await?.unwrap_or_default(), Some(boot)),

@@ -8,11 +8,11 @@ use serde::{Deserialize, Serialize};
 
 use super::fields;
 use super::values::Subnet;
-use crate::protocol::agent::Settings;
 pub use crate::protocol::budget::Budget;
 use crate::protocol::command::ArmParams;
 pub use crate::protocol::node::Mode;
 use crate::protocol::time::Timing;
+use crate::protocol::world::Settings;
 
 /// Whether and how nodes fence themselves.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -56,7 +56,8 @@ impl FencingConfig {
         };
         Settings {
             mode: self.mode,
-            terms: ArmParams { timing, device: self.watchdog.to_string_lossy().into() },
+            port: self.port.get(),
+            params: ArmParams { timing, device: self.watchdog.to_string_lossy().into() },
             budget: self.budget,
             on_dead_kubelet: self.on_dead_kubelet,
             on_dead_runtime: self.on_dead_runtime,

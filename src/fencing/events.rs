@@ -1,4 +1,4 @@
-//! Turning notices into log lines, Events and counts. An Event waits here while the API is away.
+//! Turning events into log lines, Events and counts. An Event waits here while the API is away.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
@@ -18,26 +18,26 @@ const RETRY: Duration = Duration::from_secs(3);
 pub(super) struct EventQueue {
     waiting: RefCell<VecDeque<Event>>,
     arrived: Notify,
-    /// Recent notices. A procedure may repeat one for as long as its cause lasts.
+    /// Recent events. A procedure may repeat one for as long as its cause lasts.
     seen: RefCell<VecDeque<FenceEvent>>,
     /// The Events that this agent was the first to record, by reason. So the sum over all agents counts each once.
     pub recorded: RefCell<BTreeMap<String, u64>>,
 }
 
 impl EventQueue {
-    pub fn push(&self, notice: FenceEvent) {
+    pub fn push(&self, event: FenceEvent) {
         let (mut seen, mut waiting) = (self.seen.borrow_mut(), self.waiting.borrow_mut());
-        if seen.iter().any(|old| (old.kind, &old.uid, &old.occasion) == (notice.kind, &notice.uid, &notice.occasion)) {
+        if seen.iter().any(|old| (old.reason, &old.uid, &old.occasion) == (event.reason, &event.uid, &event.occasion)) {
             return;
         }
-        let (reason, warning) = (format!("{:?}", notice.kind), notice.kind.is_warning());
+        let (reason, warning) = (format!("{:?}", event.reason), event.reason.is_warning());
         match warning {
-            true => tracing::warn!("{} {reason}: {}", notice.node, notice.message),
-            false => tracing::info!("{} {reason}: {}", notice.node, notice.message),
+            true => tracing::warn!("{} {reason}: {}", event.node, event.message),
+            false => tracing::info!("{} {reason}: {}", event.node, event.message),
         }
         if waiting.len() < MOST_WAITING {
-            let (name, uid, message) = (notice.node.to_string(), notice.uid.to_string(), notice.message.clone());
-            let occasion = notice.occasion.clone();
+            let (name, uid, message) = (event.node.to_string(), event.uid.to_string(), event.message.clone());
+            let occasion = event.occasion.clone();
             waiting.push_back(Event {
                 namespace: None,
                 name,
@@ -51,7 +51,7 @@ impl EventQueue {
             self.arrived.notify_one();
         }
         seen.truncate(REMEMBERED - 1);
-        seen.push_front(notice);
+        seen.push_front(event);
     }
 
     pub async fn deliver(&self, cluster: &Cluster, node: &str) {

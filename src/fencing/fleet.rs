@@ -118,9 +118,9 @@ impl Fleet {
                 name: member.node.name.to_string(),
                 ready: member.node.ready,
                 agent: presence(member, now),
-                fencing: record.map(|record| match record.stance() {
+                fencing: record.map(|record| match record.mode() {
                     Some(NodeMode::Armed) => FencingState::Armed,
-                    Some(NodeMode::Rehearsing) => FencingState::Observing,
+                    Some(NodeMode::Observing) => FencingState::Observing,
                     Some(NodeMode::Unarmed) => FencingState::Unarmed,
                     None => FencingState::Fenced,
                 }),
@@ -155,7 +155,7 @@ fn presence(member: &ListedNode, now: SystemTime) -> Presence {
         Some(record) if record.why.as_ref().is_some_and(|why| why.reason == UnarmedReason::Stopping.reason()) => {
             Presence::Stopped
         }
-        Some(record) if fresh && record.stance().is_some() => Presence::Up,
+        Some(record) if fresh && record.mode().is_some() => Presence::Up,
         Some(_) => Presence::Silent,
     }
 }
@@ -179,7 +179,7 @@ fn failover(member: &ListedNode, guardians: &[Guard]) -> Option<(Failover, Why)>
     let finished = record.fence.as_ref().is_some_and(|fence| fence.outcome.is_some());
     let down: Vec<_> = guardians.iter().filter(|guard| !guard.up).map(|guard| &guard.name).collect();
     let (up, needed) = (guardians.len() - down.len(), record.guardians.attestations_needed());
-    match (record.stance(), &member.node.taint) {
+    match (record.mode(), &member.node.taint) {
         (_, Taint::Foreign) => Some((Failover::Blocked, UnarmedReason::ForeignTaint.why())),
         (None, Taint::Ours(_)) if finished => {
             because(Failover::Done, "Fenced", "fenced; the taint stays until a new boot")

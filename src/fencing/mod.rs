@@ -1,8 +1,9 @@
 //! The agent's half of fencing: the protocol's procedures, joined to the real cluster, host and keeper.
 
+mod addresses;
 mod events;
 pub mod fleet;
-mod keys;
+pub mod operator;
 mod publish;
 mod softdog;
 pub mod status;
@@ -24,12 +25,12 @@ use crate::protocol::agent::Agent;
 use crate::protocol::ids::Ward;
 
 /// How long the last Events may take once the node is disarmed.
-const FAREWELL: Duration = Duration::from_secs(2);
+const LAST_EVENTS: Duration = Duration::from_secs(2);
 
 /// The fencing of one node.
 pub struct Fencing {
     agent: Agent<KubeWorld>,
-    asks: mpsc::Receiver<oneshot::Sender<FencingStatus>>,
+    status_requests: mpsc::Receiver<oneshot::Sender<FencingStatus>>,
 }
 
 /// Gets the node's status from other tasks. Cheap to clone.
@@ -56,34 +57,38 @@ impl Fencing {
         paths: &HostPaths,
     ) -> anyhow::Result<(Self, StatusReader)> {
         let me = Ward { name: (*name).into(), boot: paths.host().boot_id()? };
-        let (observer, asks) = mpsc::channel(8);
+        let (reader, status_requests) = mpsc::channel(8);
         Ok((
-            Self { agent: Agent::new(KubeWorld::new(name, cluster, config, own_node, kubelet, paths), me), asks },
-            StatusReader(observer),
+            Self {
+                agent: Agent::new(KubeWorld::new(name, cluster, config, own_node, kubelet, paths), me),
+                status_requests,
+            },
+            StatusReader(reader),
         ))
     }
 
     /// Runs until `stop` has come and the node is disarmed. It fails if the keeper is not this agent's to disarm.
     pub async fn run(mut self, stop: impl Future<Output = ()>) -> Result<(), String> {
-        let (agent, live) = (&self.agent, self.agent.world());
+        let (agent, world) = (&self.agent, self.agent.world());
+        world.addresses.first_scan().await;
         let stop = async {
             stop.await;
             agent.stop();
             loop {
-                agent.next_pulse().await;
-                if let Some(refusal) = live.foreign_keeper.borrow().clone() {
+                agent.next_tick().await;
+                if let Some(refusal) = agent.view().foreign_keeper.clone() {
                     break refusal;
                 }
             }
         };
         let answer = async {
-            while let Some(ask) = self.asks.recv().await {
-                let _ = ask.send(FencingStatus::of(agent));
+            while let Some(request) = self.status_requests.recv().await {
+                let _ = request.send(FencingStatus::of(agent));
             }
         };
         let support = async {
-            let notices = live.notices.deliver(&live.cluster, &live.name);
-            tokio::join!(answer, notices, keys::supply(agent), publish::keep(agent), softdog::load_when_missing(agent));
+            let events = world.events.deliver(&world.cluster, &world.name);
+            tokio::join!(answer, events, publish::keep(agent), softdog::load_when_missing(agent));
         };
         tokio::select! {
             biased;
@@ -91,12 +96,12 @@ impl Fencing {
             refusal = stop => return Err(refusal),
             () = support => {}
         }
-        // StatusReaders hear that fencing has ended, and do not wait for the last writes.
-        drop(self.asks);
+        // Readers of the status hear that fencing has ended, and do not wait for the last writes.
+        drop(self.status_requests);
         let _ = tokio::join!(
-            tokio::time::timeout(FAREWELL, live.notices.flush(&live.cluster, &live.name)),
+            tokio::time::timeout(LAST_EVENTS, world.events.flush(&world.cluster, &world.name)),
             publish::last(agent)
         );
-        live.foreign_keeper.take().map_or(Ok(()), Err)
+        agent.view().foreign_keeper.clone().map_or(Ok(()), Err)
     }
 }

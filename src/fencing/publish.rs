@@ -10,6 +10,7 @@ use crate::cluster::{ApiError, Failure};
 use crate::protocol::agent::{Agent, View};
 use crate::protocol::node::Taint;
 use crate::protocol::record::{Record, State};
+use crate::protocol::world::Reporter;
 
 /// Heartbeats must go unanswered for this long before the condition changes, so that it does not flap.
 const SILENCE: Duration = Duration::from_secs(3);
@@ -18,14 +19,14 @@ const LAST_WRITE: Duration = Duration::from_secs(10);
 
 pub(super) async fn keep(agent: &Agent<KubeWorld>) {
     loop {
-        agent.next_pulse().await;
+        agent.next_tick().await;
         let own = agent.world().own_node.borrow().items.values().next().cloned();
         match write(agent, own.as_deref()).await {
             Ok(false) => {}
             // The watch needs a moment to show the write.
             Ok(true) => tokio::time::sleep(Duration::from_millis(500)).await,
             Err(error) => {
-                agent.world().warn(error);
+                agent.world().warn_rarely(&error.to_string());
                 tokio::time::sleep(Duration::from_secs(5)).await;
             }
         }
@@ -35,13 +36,13 @@ pub(super) async fn keep(agent: &Agent<KubeWorld>) {
 /// The write of an agent that has disarmed and is about to end. Nobody corrects it later, and an `armed` that is left
 /// behind holds up an uninstall, so it reads the Node afresh and tries more than once.
 pub(super) async fn last(agent: &Agent<KubeWorld>) {
-    let live = agent.world();
-    let attempt = async || write(agent, live.cluster.own_node(&live.name).await?.as_ref()).await;
+    let world = agent.world();
+    let attempt = async || write(agent, world.cluster.own_node(&world.name).await?.as_ref()).await;
     let attempts = async {
         while written_record(agent).is_some() {
             let Err(error) = attempt().await else { break };
             let passing = matches!(error.failure, Failure::Server | Failure::Unreachable);
-            agent.world().warn(error);
+            agent.world().warn_rarely(&error.to_string());
             if !passing {
                 break;
             }
@@ -55,12 +56,12 @@ pub(super) async fn last(agent: &Agent<KubeWorld>) {
 
 /// The node's record, unless the Lease may say something else.
 fn written_record(agent: &Agent<KubeWorld>) -> Option<Arc<Record>> {
-    agent.view().record.clone().filter(|_| agent.view().writes.failing_since.is_none())
+    agent.view().lease.record.clone().filter(|_| agent.view().lease.writes.failing_since.is_none())
 }
 
 /// Writes what `own` does not show yet. True if there was anything.
 async fn write(agent: &Agent<KubeWorld>, own: Option<&OwnNode>) -> Result<bool, ApiError> {
-    let live = agent.world();
+    let world = agent.world();
     let Some((own, record)) = own.zip(written_record(agent)).filter(|(own, record)| own.node.uid == record.uid) else {
         return Ok(false);
     };
@@ -68,19 +69,19 @@ async fn write(agent: &Agent<KubeWorld>, own: Option<&OwnNode>) -> Result<bool, 
     let word = match (record.state, &own.node.taint) {
         (State::Fenced, _) | (_, Taint::Ours(_)) => "fenced",
         (State::Armed, _) => "armed",
-        (State::Unarmed, _) if record.rehearsing => "observing",
+        (State::Unarmed, _) if record.observing => "observing",
         (State::Unarmed, _) => "unarmed",
     };
     let stale = own.fencing.as_deref() != Some(word);
     if stale {
-        live.cluster.annotate_node(&own.node, FENCING, Some(word)).await?;
+        world.cluster.annotate_node(&own.node, FENCING, Some(word)).await?;
     }
-    Ok(live.cluster.set_conditions(own, &conditions, &[]).await? || stale)
+    Ok(world.cluster.set_conditions(own, &conditions, &[]).await? || stale)
 }
 
 fn heartbeat(view: &View, record: &Record) -> Condition {
     let condition = |status, reason, message: &str| Condition::new("Heartbeat", status, reason, message);
-    let Some(report) = view.report.as_ref().filter(|_| !view.stopping) else {
+    let Some(report) = view.report().filter(|_| !view.stopping) else {
         return match view.stopping {
             true => condition(false, "Stopped", "Belay was stopped on this node"),
             false => condition(false, "NoKeeper", "belay-keeper does not answer"),

@@ -3,22 +3,21 @@
 use std::time::Duration;
 
 use super::world::KubeWorld;
+use crate::blocking::blocking;
 use crate::protocol::agent::Agent;
 use crate::protocol::command::WatchdogFaultKind;
 use crate::protocol::record::NodeMode;
 
 pub(super) async fn load_when_missing(agent: &Agent<KubeWorld>) {
-    let live = agent.world();
+    let world = agent.world();
     loop {
-        agent.next_pulse().await;
-        let fault = agent.view().report.as_ref().and_then(|report| report.fault.as_ref().map(|fault| fault.kind));
-        let needed = fault == Some(WatchdogFaultKind::Missing) && agent.view().wish == Some(Ok(NodeMode::Armed));
-        if needed && live.config().fencing.load_softdog {
-            let host = live.host.clone();
-            match tokio::task::spawn_blocking(move || host.load_module("softdog"))
-                .await
-                .unwrap_or_else(|error| Err(error.into()))
-            {
+        agent.next_tick().await;
+        let fault = agent.view().report().and_then(|report| report.fault.as_ref().map(|fault| fault.kind));
+        let needed =
+            fault == Some(WatchdogFaultKind::Missing) && agent.view().desired_mode == Some(Ok(NodeMode::Armed));
+        if needed && world.config().fencing.load_softdog {
+            let host = world.host.clone();
+            match blocking(move || host.load_module("softdog")).await {
                 Ok(()) => tracing::info!("loaded softdog; it cannot reset a hung kernel or a paused machine"),
                 Err(error) => tracing::warn!("cannot load softdog with the host's modprobe: {error}"),
             }

@@ -7,14 +7,15 @@ use serde::{Deserialize, Serialize};
 
 use super::world::KubeWorld;
 use crate::cluster::conditions::Condition;
-use crate::keeper::control::{Packets, Reply};
-use crate::protocol::agent::{Agent, RENEWAL, View, World};
+use crate::protocol::agent::{Agent, RENEWAL, View};
 use crate::protocol::command::{Report, WatchdogState};
+use crate::protocol::control::{Packets, Reply};
 use crate::protocol::message::FenceReason;
 use crate::protocol::node::Mode;
 use crate::protocol::record::{Fence, State, Why};
 use crate::protocol::time::{Time, Timing};
 use crate::protocol::unarmed::UnarmedReason;
+use crate::protocol::world::{Clock, Host};
 
 /// One node's state.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -42,8 +43,9 @@ pub struct FencingStatus {
     pub keeper: bool,
     /// What the keeper does with the watchdog, in words.
     pub watchdog: String,
-    /// The node asks to be fenced, on this ground.
-    pub plea: Option<FenceReason>,
+    /// The node asks to be fenced, for this reason.
+    #[serde(rename = "plea")]
+    pub request: Option<FenceReason>,
     /// Its guardians.
     pub guardians: Vec<Peer>,
     /// The nodes that it guards.
@@ -79,56 +81,57 @@ pub struct Peer {
 
 impl FencingStatus {
     pub(super) fn of(agent: &Agent<KubeWorld>) -> Self {
-        let (view, live) = (agent.view(), agent.world());
-        let (now, settings, keeper) = (live.now(), live.settings(), live.keeper.borrow());
-        let (record, report) = (view.record.as_deref(), keeper.as_ref().ok().map(|reply| &reply.report));
-        let own = live.own_node.borrow().items.values().next().cloned();
+        let (view, world) = (agent.view(), agent.world());
+        let (now, settings, keeper) = (world.now(), world.settings(), view.reply.as_ref());
+        let (record, report) = (view.lease.record.as_deref(), view.report());
+        let own = world.own_node.borrow().items.values().next().cloned();
         let permit = report
-            .filter(|report| report.duty == WatchdogState::Armed || report.rehearsing)
+            .filter(|report| report.watchdog == WatchdogState::Armed || report.observing)
             .and_then(|report| report.permit);
-        let hindrance = view.wish.clone().and_then(Result::err).unwrap_or(UnarmedReason::Starting);
+        let reason = view.desired_mode.clone().and_then(Result::err).unwrap_or(UnarmedReason::Starting);
         Self {
-            node: live.name.to_string(),
-            problems: problems(&view, &keeper, now),
+            node: world.name.to_string(),
+            problems: problems(&view, now),
             mode: settings.mode,
             state: record.map(|record| record.state),
-            why: record.map_or_else(|| Some(hindrance.why()), |record| record.why.clone()),
+            why: record.map_or_else(|| Some(reason.why()), |record| record.why.clone()),
             epoch: record.map_or(0, |record| record.epoch.0),
-            timing: report.map_or(settings.terms.timing, |report| report.timing),
-            renewed_seconds_ago: view.writes.last_sent.map(|sent| now.since(sent).as_secs_f64()),
+            timing: report.map_or(settings.params.timing, |report| report.timing),
+            renewed_seconds_ago: view.lease.writes.last_sent.map(|sent| now.since(sent).as_secs_f64()),
             permit_seconds_left: permit.map(|end| end.since(now).as_secs_f64()),
             keeper: report.is_some(),
             watchdog: watchdog(report).into(),
-            plea: report.and_then(|report| report.plea).map(|plea| plea.ground),
+            request: report.and_then(|report| report.request).map(|request| request.reason),
             guardians: report.map(guardians).unwrap_or_default(),
             wards: report.map(wards).unwrap_or_default(),
-            keys: keeper.as_ref().map(|reply| reply.fingerprints.clone()).unwrap_or_default(),
-            packets: keeper.as_ref().map(|reply| reply.packets.clone()).unwrap_or_default(),
+            keys: keeper.map(|reply| reply.fingerprints.iter().map(|it| it.to_string()).collect()).unwrap_or_default(),
+            packets: keeper.map(|reply| reply.packets.clone()).unwrap_or_default(),
             last_fence: record.and_then(|record| record.fence.as_deref().cloned()),
             last_reset: record.and_then(|record| record.last_reset.as_deref().map(Into::into)),
-            events: live.notices.recorded.borrow().clone(),
+            events: world.events.recorded.borrow().clone(),
             conditions: own.map(|own| own.conditions.clone()).unwrap_or_default(),
         }
     }
 }
 
 /// A ready agent renews its Lease and has a keeper that can guard others, so a rollout may move on.
-fn problems(view: &View, keeper: &Result<Reply, String>, now: Time) -> Vec<String> {
-    let renewed = view.writes.last_sent.is_some_and(|sent| now.since(sent) < RENEWAL * 3);
-    let lease = match (&view.api_error, &view.wish) {
+fn problems(view: &View, now: Time) -> Vec<String> {
+    let renewed = view.lease.writes.last_sent.is_some_and(|sent| now.since(sent) < RENEWAL * 3);
+    let lease = match (&view.lease.api_error, &view.desired_mode) {
         (Some(error), _) => Some(error.to_string()),
-        (None, Some(Err(hindrance @ UnarmedReason::NoNode))) => Some(hindrance.to_string()),
+        (None, Some(Err(reason @ UnarmedReason::NoNode))) => Some(reason.to_string()),
         (None, _) => (!renewed).then(|| "the Lease has not been written lately".into()),
     };
-    let keeper = match keeper {
-        Err(error) | Ok(Reply { listening: Err(error), .. }) => Some(error.clone()),
-        Ok(reply) => reply.report.identity.is_none().then(|| "the keeper does not know its node yet".into()),
+    let keeper = match (&view.reply, &view.keeper_lost) {
+        (None, Some((error, _))) | (Some(Reply { listening: Err(error), .. }), _) => Some(error.clone()),
+        (None, None) => Some("the keeper has not been asked yet".into()),
+        (Some(reply), _) => reply.report.identity.is_none().then(|| "the keeper does not know its node yet".into()),
     };
     [view.stopping.then(|| "the agent is stopping".into()), lease, keeper].into_iter().flatten().collect()
 }
 
 fn watchdog(report: Option<&Report>) -> &'static str {
-    match report.map(|report| (report.duty, report.unstoppable)) {
+    match report.map(|report| (report.watchdog, report.unstoppable)) {
         None => "unknown",
         Some((WatchdogState::Idle, _)) => "not started",
         Some((WatchdogState::Starting, _)) => "starting",
@@ -147,8 +150,8 @@ fn peer(name: impl ToString, silence: Option<Duration>, every: Duration) -> Peer
 }
 
 fn guardians(report: &Report) -> Vec<Peer> {
-    let enlisted = report.contacts.iter().filter(|contact| report.sets.iter().any(|set| set.includes(&contact.uid)));
-    let mut peers: Vec<_> = enlisted
+    let selected = report.contacts.iter().filter(|contact| report.sets.iter().any(|set| set.includes(&contact.uid)));
+    let mut peers: Vec<_> = selected
         .map(|contact| Peer {
             round_trip_seconds: contact.promised.map(|_| contact.round_trip.as_secs_f64()),
             ..peer(&contact.name, contact.promised.map(|sent| report.now.since(sent)), report.timing.heartbeat())
@@ -163,6 +166,6 @@ fn wards(report: &Report) -> Vec<Peer> {
     let mut heard: Vec<_> = report.wards.iter().collect();
     heard.sort_by_key(|heard| (&heard.ward.name, std::cmp::Reverse(heard.answered)));
     heard.dedup_by_key(|heard| &heard.ward.name);
-    heard.retain(|heard| heard.enlisted);
+    heard.retain(|heard| heard.selected);
     heard.iter().map(|heard| peer(&heard.ward.name, Some(report.now.since(heard.answered)), heard.every)).collect()
 }

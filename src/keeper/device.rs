@@ -20,7 +20,7 @@ pub(super) struct Device {
 }
 
 struct Open {
-    dog: Watchdog,
+    watchdog: Watchdog,
     nowayout: bool,
 }
 
@@ -48,12 +48,12 @@ impl Device {
             }
             (_, None) => Err(io::Error::other("it is not open")),
             (WatchdogOp::SetTimeout(timeout), Some(open)) => {
-                set_timeout(&open.dog, *timeout).map(WatchdogResult::TimeoutSet)
+                set_timeout(&open.watchdog, *timeout).map(WatchdogResult::TimeoutSet)
             }
-            (WatchdogOp::Feed, Some(open)) => open.dog.feed().map(|()| WatchdogResult::Fed),
+            (WatchdogOp::Feed, Some(open)) => open.watchdog.feed().map(|()| WatchdogResult::Fed),
             (WatchdogOp::Stop, Some(open)) => stop(open).inspect(|_| {
                 if open.nowayout {
-                    relax(&open.dog);
+                    relax(&open.watchdog);
                 }
             }),
         };
@@ -66,12 +66,12 @@ impl Device {
 
     fn start(&mut self, device: &Path) -> Result<WatchdogResult, WatchdogFault> {
         let facts = inspect(&self.host, device)?;
-        let dog = Watchdog::open(&self.host.path(device)).map_err(|error| explain(device, &error))?;
-        let Support { magic_close, is_ipmi } = dog.support().map_err(|error| {
+        let watchdog = Watchdog::open(&self.host.path(device)).map_err(|error| explain(device, &error))?;
+        let Support { magic_close, is_ipmi } = watchdog.support().map_err(|error| {
             unusable(format!("{} is not a watchdog ({error}); correct fencing.watchdog", device.display()))
         })?;
         // For IPMI, the facts are another device's or none.
-        let mut open = Open { dog, nowayout: facts.nowayout == Some(true) && !is_ipmi };
+        let mut open = Open { watchdog, nowayout: facts.nowayout == Some(true) && !is_ipmi };
         if is_ipmi {
             // A close without notice would start it.
             let _ = stop(&mut open);
@@ -86,41 +86,41 @@ impl Device {
             return Err(stops_on_close(device));
         }
         // The kernel keeps the notice of the last close until the next write, and would stop on this one too.
-        open.dog.feed().map_err(|error| unusable(format!("cannot write to {}: {error}", device.display())))?;
+        open.watchdog.feed().map_err(|error| unusable(format!("cannot write to {}: {error}", device.display())))?;
         let unstoppable = open.nowayout;
         self.open = Some(open);
         Ok(WatchdogResult::Opened { unstoppable })
     }
 }
 
-fn set_timeout(dog: &Watchdog, wanted: Duration) -> io::Result<Duration> {
+fn set_timeout(watchdog: &Watchdog, wanted: Duration) -> io::Result<Duration> {
     let wanted = u32::try_from(wanted.as_secs()).map_err(io::Error::other)?.max(1);
     for seconds in wanted..=wanted.max(LONGEST_USEFUL) {
-        match dog.set_timeout(seconds) {
+        match watchdog.set_timeout(seconds) {
             Err(Errno::EINVAL) => {}
             // Its timeout is fixed, and is what it is.
             Ok(()) | Err(Errno::EOPNOTSUPP | Errno::ENOTTY) => break,
             Err(errno) => return Err(errno.into()),
         }
     }
-    Ok(Duration::from_secs(dog.timeout()?.into()))
+    Ok(Duration::from_secs(watchdog.timeout()?.into()))
 }
 
 /// On success the caller closes the device, unless it is unstoppable.
 fn stop(open: &mut Open) -> io::Result<WatchdogResult> {
     // A driver that fails to stop now would fail at the close too. One without this request stops there.
-    let stops = || matches!(open.dog.disable(), Ok(()) | Err(Errno::ENOTTY | Errno::EINVAL | Errno::EOPNOTSUPP));
+    let stops = || matches!(open.watchdog.disable(), Ok(()) | Err(Errno::ENOTTY | Errno::EINVAL | Errno::EOPNOTSUPP));
     open.nowayout = open.nowayout || !stops();
     if !open.nowayout {
-        return open.dog.announce_close().map(|()| WatchdogResult::Stopped);
+        return open.watchdog.announce_close().map(|()| WatchdogResult::Stopped);
     }
     Ok(WatchdogResult::Unstoppable)
 }
 
 /// Gives an unstoppable device its longest timeout, so that the node outlives a restart of the keeper.
-fn relax(dog: &Watchdog) {
+fn relax(watchdog: &Watchdog) {
     let mut seconds = u32::from(u16::MAX);
-    while seconds > 1 && dog.set_timeout(seconds).is_err() {
+    while seconds > 1 && watchdog.set_timeout(seconds).is_err() {
         seconds = seconds * 3 / 4;
     }
 }

@@ -8,7 +8,6 @@ use nix::sys::signalfd::SignalFd;
 use tracing::Level;
 
 use super::HostPaths;
-use super::control::{Packets, Reply, Request, Setup};
 use super::device::Device;
 use super::log_thread::LogThread;
 use super::net::Net;
@@ -16,7 +15,8 @@ use super::ports::Ports;
 use super::reset_reason::ResetReason;
 use super::server::Server;
 use super::store::Store;
-use crate::protocol::command::{Halt, Order, WatchdogState};
+use crate::protocol::command::{Halt, WatchdogState};
+use crate::protocol::control::{Packets, Reply, Request, Setup};
 use crate::protocol::ids::{BootId, Session};
 use crate::protocol::keeper::{Action, Keeper, WatchdogResult};
 use crate::protocol::wire::{self, Key, LONGEST_PACKET};
@@ -31,16 +31,16 @@ pub struct Driver<'a> {
     setup: Setup,
     ports: Ports,
     /// Why there is no port, while there is none.
-    deaf: String,
+    listen_error: String,
     packets: Packets,
     device: Device,
     store: Store,
     server: Server,
     log_thread: &'a LogThread,
-    /// The duty, and whether it was starving, when that was last logged.
-    told: (WatchdogState, bool),
-    /// The last trouble logged. The same again is not.
-    trouble: String,
+    /// The watchdog state, and whether the permit was running out, when that was last logged.
+    logged: (WatchdogState, bool),
+    /// The last warning logged. The same again is not.
+    warning: String,
 }
 
 impl<'a> Driver<'a> {
@@ -59,14 +59,14 @@ impl<'a> Driver<'a> {
             boot,
             setup,
             ports: Ports::default(),
-            deaf: "the agent has not set the keeper up yet".into(),
+            listen_error: "the agent has not set the keeper up yet".into(),
             packets: Packets::default(),
             device: Device::new(paths.host()),
             store,
             server,
             log_thread,
-            told: (WatchdogState::Idle, false),
-            trouble: String::new(),
+            logged: (WatchdogState::Idle, false),
+            warning: String::new(),
         };
         driver.listen();
         Ok(driver)
@@ -76,7 +76,7 @@ impl<'a> Driver<'a> {
         loop {
             self.act();
             if self.keeper.may_end() {
-                if self.keeper.duty() == WatchdogState::Held {
+                if self.keeper.watchdog_state() == WatchdogState::Held {
                     self.log_thread.log(
                         Level::ERROR,
                         "the watchdog cannot be stopped: the node resets unless a keeper starts again".into(),
@@ -87,7 +87,7 @@ impl<'a> Driver<'a> {
             let (signalled, called, sockets) = self.wait(signals);
             self.take_packets(&sockets);
             if signalled && matches!(signals.read_signal(), Ok(Some(_))) {
-                self.keeper.leave();
+                self.keeper.terminate();
                 if !self.keeper.may_end() {
                     self.log_thread.log(
                         Level::INFO,
@@ -121,7 +121,7 @@ impl<'a> Driver<'a> {
             for index in (0..net.descriptors().count()).filter(|_| ready.next() == Some(&true)) {
                 for _ in 0..BATCH {
                     let Some((length, from)) = net.receive(index, &mut buffer) else { break };
-                    let message = wire::open(&buffer[..length], &self.setup.keys);
+                    let message = wire::decode(&buffer[..length], &self.setup.keys);
                     match message.and_then(|message| self.keeper.receive(clock::now(), from, message)) {
                         Ok(()) => {
                             self.packets.accepted += 1;
@@ -139,21 +139,18 @@ impl<'a> Driver<'a> {
     fn serve(&mut self, request: Request) -> Reply {
         let mut keys = Vec::new();
         match request {
-            Request::Order(order) => self.keeper.obey(clock::now(), order),
+            Request::Command(command) => self.keeper.execute(clock::now(), command),
             Request::Keys => keys = self.setup.keys.clone(),
             Request::Setup(setup) => {
                 self.setup = setup;
                 self.listen();
-                // The setup is saved with the protocol's state, which this order makes due.
-                if let Some(identity) = self.keeper.report(clock::now()).identity {
-                    self.keeper.obey(clock::now(), Order::Identify(identity));
-                }
+                self.keeper.save_again();
             }
         }
         self.act();
         Reply {
-            report: self.keeper.report(clock::now()),
-            listening: self.ports.current().map(Net::port).ok_or_else(|| self.deaf.clone()),
+            report: self.keeper.report(clock::now()).into(),
+            listening: self.ports.current().map(Net::port).ok_or_else(|| self.listen_error.clone()),
             fingerprints: self.setup.keys.iter().map(Key::fingerprint).collect(),
             keys,
             packets: self.packets.clone(),
@@ -166,8 +163,8 @@ impl<'a> Driver<'a> {
         if port != 0
             && let Err(error) = self.ports.move_to(clock::now(), port)
         {
-            self.deaf = format!("cannot listen on UDP port {port} (fencing.port): {error}");
-            self.complain(self.deaf.clone());
+            self.listen_error = format!("cannot listen on UDP port {port} (fencing.port): {error}");
+            self.warn_once(self.listen_error.clone());
         }
     }
 
@@ -175,58 +172,58 @@ impl<'a> Driver<'a> {
     fn act(&mut self) {
         while let Some(action) = self.keeper.poll(clock::now()) {
             match action {
-                Action::Dog(op) => {
+                Action::Watchdog(op) => {
                     let result = self.device.perform(&op);
                     if let WatchdogResult::Failed(fault) = &result {
-                        self.complain(fault.message.clone());
+                        self.warn_once(fault.message.clone());
                     }
-                    self.keeper.dog_done(result);
+                    self.keeper.watchdog_done(result);
                 }
                 Action::Send(to, message) => {
-                    let packet = wire::seal(&message, &self.setup.keys);
+                    let packet = wire::encode(&message, &self.setup.keys);
                     let sent = self.ports.current().zip(packet).is_some_and(|(net, packet)| net.send(to, &packet));
                     self.packets.sent += u64::from(sent);
                 }
                 Action::Save(saved) => {
                     let result = self.store.save(&self.setup, *saved);
                     self.keeper.save_done(result.is_ok());
-                    result.unwrap_or_else(|error| self.complain(format!("cannot save the keeper's state: {error}")));
+                    result.unwrap_or_else(|error| self.warn_once(format!("cannot save the keeper's state: {error}")));
                 }
-                Action::SaveBasis(basis) => {
+                Action::SavePermitStart(permit_start) => {
                     self.store
-                        .save_basis(basis)
-                        .unwrap_or_else(|error| self.complain(format!("cannot save the permit: {error}")));
+                        .save_permit_start(permit_start)
+                        .unwrap_or_else(|error| self.warn_once(format!("cannot save the permit: {error}")));
                 }
                 Action::Reset => {
                     host::reset().unwrap_or_else(|error| {
-                        self.complain(format!("the watchdog has not fired, and sysrq cannot be used: {error}"))
+                        self.warn_once(format!("the watchdog has not fired, and sysrq cannot be used: {error}"))
                     });
                 }
             }
         }
-        self.narrate();
+        self.log_state();
     }
 
-    fn complain(&mut self, trouble: String) {
-        if trouble != self.trouble {
-            self.log_thread.log(Level::WARN, trouble.clone());
-            self.trouble = trouble;
+    fn warn_once(&mut self, warning: String) {
+        if warning != self.warning {
+            self.log_thread.log(Level::WARN, warning.clone());
+            self.warning = warning;
         }
     }
 
-    /// Logs each change of duty, and keeps the last words true.
-    fn narrate(&mut self) {
+    /// Logs each change of watchdog state, and keeps the reason for a reset on record.
+    fn log_state(&mut self) {
         let now = clock::now();
-        let state = (self.keeper.duty(), self.keeper.starving(now));
-        let before = std::mem::replace(&mut self.told, state);
+        let state = (self.keeper.watchdog_state(), self.keeper.is_permit_running_out(now));
+        let before = std::mem::replace(&mut self.logged, state);
         if before == state {
             return;
         }
         let timing = self.keeper.report(now).timing;
         let (permit, watchdog) = (timing.permit(), timing.watchdog());
         let ending = match state {
-            (WatchdogState::Halted(Halt::Granted(ground)), _) => {
-                Some(format!("it asked to be fenced because {ground}, and reset itself"))
+            (WatchdogState::Halted(Halt::Granted(reason)), _) => {
+                Some(format!("it asked to be fenced because {reason}, and reset itself"))
             }
             (WatchdogState::Halted(Halt::Overdue), _) => {
                 Some("its watchdog did not fire in time, so it reset by sysrq".into())
@@ -248,7 +245,7 @@ impl<'a> Driver<'a> {
                 }
                 (WatchdogState::Armed, false) if before.1 => "the permit is renewed".into(),
                 (WatchdogState::Armed, false) => format!("armed: permit {permit:?}, watchdog {watchdog:?}"),
-                (WatchdogState::Halted(Halt::Granted(ground)), _) => format!("fencing this node, because {ground}"),
+                (WatchdogState::Halted(Halt::Granted(reason)), _) => format!("fencing this node, because {reason}"),
                 (WatchdogState::Halted(Halt::Overdue), _) => "the node should be down by now; resetting it".into(),
                 (WatchdogState::Held, _) => {
                     "disarmed; the watchdog cannot be stopped, so it is fed without a permit".into()

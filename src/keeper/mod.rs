@@ -31,7 +31,7 @@ use crate::sys::priority;
 /// Where the keeper's state and control socket are unless it is told otherwise.
 pub const DEFAULT_DIR: &str = "/run/belay-keeper";
 
-/// Keeps this node's permit and feeds its watchdog. It takes its orders from `belay agent`.
+/// Keeps this node's permit and feeds its watchdog. It takes its commands from `belay agent`.
 ///
 /// On SIGTERM it runs on until the agent has disarmed the node. Killing it while armed resets the machine.
 #[derive(Parser)]
@@ -128,12 +128,12 @@ fn announce_ready() {
 /// Waits for the node's last keeper to end, so that one killed while armed is relieved within its timeout.
 /// `None` if this one is told to end first.
 fn take_over(paths: &HostPaths, signals: &SignalFd, log_thread: &LogThread) -> anyhow::Result<Option<std::fs::File>> {
-    let (path, mut told) = (paths.keeper_dir.join("keeper.lock"), false);
+    let (path, mut logged) = (paths.keeper_dir.join("keeper.lock"), false);
     while signals.read_signal()?.is_none() {
         if let Some(lock) = try_lock(&path).with_context(|| format!("cannot lock {}", path.display()))? {
             return Ok(Some(lock));
         }
-        if !std::mem::replace(&mut told, true) {
+        if !std::mem::replace(&mut logged, true) {
             log_thread
                 .log(Level::INFO, format!("waiting for the other keeper in {} to end", paths.keeper_dir.display()));
         }

@@ -57,7 +57,7 @@ impl Net {
         self.address.port()
     }
 
-    /// The sockets, in the order that [`Self::receive`] numbers them. Known peers come first.
+    /// The sockets, in the order in which [`Self::receive`] numbers them. Known peers come first.
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         self.lanes.iter().map(|lane| lane.socket.as_fd()).chain([self.common.as_fd()])
     }

@@ -7,7 +7,8 @@ use std::path::Path;
 use nix::sys::socket::{getsockopt, sockopt};
 use socket2::{Domain, SockAddr, Socket, Type};
 
-use super::control::{Reply, Request, receive, socket_in};
+use super::control::{receive, socket_in};
+use crate::protocol::control::{Reply, Request};
 
 const MOST_CLIENTS: usize = 8;
 

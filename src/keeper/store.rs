@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::control::Setup;
 use crate::protocol::command::WatchdogState;
+use crate::protocol::control::Setup;
 use crate::protocol::ids::BootId;
 use crate::protocol::keeper::Saved;
 use crate::protocol::time::Time;
@@ -46,20 +46,22 @@ impl Store {
         match state {
             Ok(Some(mut state)) if state.version == FORMAT && state.boot == self.boot => {
                 let mut bytes = [0; 8];
-                let basis = self.permit.read_exact_at(&mut bytes, 0).ok().map(|()| Time(u64::from_be_bytes(bytes)));
-                state.keeper.basis = state.keeper.basis.max(basis.filter(|basis| basis.0 > 0));
+                let permit_start =
+                    self.permit.read_exact_at(&mut bytes, 0).ok().map(|()| Time(u64::from_be_bytes(bytes)));
+                state.keeper.permit_start =
+                    state.keeper.permit_start.max(permit_start.filter(|permit_start| permit_start.0 > 0));
                 Ok((state.setup, state.keeper))
             }
             other => {
                 // A time from another boot would be a permit that nobody gave.
-                self.save_basis(Time(0))?;
+                self.save_permit_start(Time(0))?;
                 other.map(|_| Default::default())
             }
         }
     }
 
     pub fn save(&self, setup: &Setup, keeper: Saved) -> io::Result<()> {
-        let idle = matches!(keeper.dog.duty, WatchdogState::Idle | WatchdogState::Stopping);
+        let idle = matches!(keeper.watchdog.state, WatchdogState::Idle | WatchdogState::Stopping);
         let state = State { version: FORMAT, boot: self.boot.clone(), setup: setup.clone(), keeper };
         let draft = self.path.with_extension("new");
         let result = private().truncate(true).open(&draft).and_then(|mut file| {
@@ -73,8 +75,8 @@ impl Store {
         result
     }
 
-    pub fn save_basis(&self, basis: Time) -> io::Result<()> {
-        self.permit.write_all_at(&basis.0.to_be_bytes(), 0)
+    pub fn save_permit_start(&self, permit_start: Time) -> io::Result<()> {
+        self.permit.write_all_at(&permit_start.0.to_be_bytes(), 0)
     }
 }
 
@@ -103,11 +105,11 @@ mod tests {
     }
 
     #[test]
-    fn a_successor_gets_the_duty_and_the_newest_permit() {
+    fn a_successor_gets_the_watchdog_state_and_the_newest_permit() {
         let dir = folder();
         let (setup, saved) = Store::open(dir.path(), "b1".into()).unwrap().load().unwrap();
         assert_eq!(
-            (setup.port, saved.dog.duty, saved.basis, saved.sets.len()),
+            (setup.port, saved.watchdog.state, saved.permit_start, saved.sets.len()),
             (9757, WatchdogState::Armed, Some(Time(9)), 1)
         );
         assert_eq!(setup.cluster.as_deref(), Some("c1"));
@@ -119,6 +121,6 @@ mod tests {
         let store = Store::open(dir.path(), "b2".into()).unwrap();
         assert_eq!(store.load().unwrap(), Default::default());
         store.save(&Setup::default(), Saved::default()).unwrap();
-        assert_eq!(store.load().unwrap().1.basis, None);
+        assert_eq!(store.load().unwrap().1.permit_start, None);
     }
 }

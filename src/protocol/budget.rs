@@ -9,7 +9,7 @@ use super::message::FenceRequest;
 use super::time::Time;
 
 /// How long a ward's kubelet Lease must stand still while its guardian's writes succeed.
-pub const STANDSTILL: Duration = Duration::from_secs(60);
+pub const KUBELET_STALL: Duration = Duration::from_secs(60);
 /// Two successful writes further apart than this do not show that the API was up between them.
 const LONGEST_GAP: Duration = Duration::from_secs(20);
 
@@ -42,7 +42,7 @@ pub struct BudgetSlots {
     pub slots: Vec<Slot>,
 }
 
-/// A granted plea. It counts against the budget until its node has rejoined.
+/// A granted fence request. It counts against the budget until its node has rejoined.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Slot {
     /// The node.
@@ -50,11 +50,12 @@ pub struct Slot {
     /// Its UID.
     #[serde(rename = "nodeUID")]
     pub uid: NodeUid,
-    /// The boot that pleaded.
+    /// The boot that asked to be fenced.
     #[serde(rename = "bootID")]
     pub boot: BootId,
-    /// Its plea.
-    pub plea: FenceRequest,
+    /// Its fence request.
+    #[serde(rename = "plea")]
+    pub request: FenceRequest,
 }
 
 impl BudgetSlots {
@@ -95,18 +96,18 @@ impl Writes {
     }
 }
 
-/// Watches a ward's kubelet Lease for a standstill.
+/// Watches a ward's kubelet Lease for a stall.
 #[derive(Debug, Default)]
-pub struct Standstill(Option<(Version, Time)>);
+pub struct StallDetector(Option<(Version, Time)>);
 
-impl Standstill {
+impl StallDetector {
     /// Notes a read that showed `version`, or nothing, and had ended by `now`. `writes` is as it was
     /// before the read. True once that version has stood through [`STANDSTILL`] of successful writes.
     pub fn observe(&mut self, version: Option<Version>, writes: Writes, now: Time) -> bool {
         let same = self.0.take().filter(|(last, _)| Some(last) == version.as_ref());
         self.0 = same.or(version.map(|version| (version, now)));
         match (&self.0, writes.unbroken(now), writes.last_sent) {
-            (Some((_, seen)), Some(working), Some(last)) => last.since(working.max(*seen)) >= STANDSTILL,
+            (Some((_, seen)), Some(working), Some(last)) => last.since(working.max(*seen)) >= KUBELET_STALL,
             _ => false,
         }
     }
@@ -117,8 +118,8 @@ mod tests {
     use super::*;
 
     /// The first second at which a kubelet Lease that never changes is taken to stand still.
-    fn standstill_at(write: impl Fn(u64) -> Option<bool>) -> Option<u64> {
-        let (mut writes, mut watch) = (Writes::default(), Standstill::default());
+    fn stall_at(write: impl Fn(u64) -> Option<bool>) -> Option<u64> {
+        let (mut writes, mut watch) = (Writes::default(), StallDetector::default());
         (0..200).find(|&second| {
             let now = Time(0) + Duration::from_secs(second);
             match write(second).filter(|_| second % 10 == 0) {
@@ -131,15 +132,15 @@ mod tests {
     }
 
     #[test]
-    fn a_standstill_takes_a_minute_of_successful_writes() {
-        assert_eq!(standstill_at(|_| Some(true)), Some(60));
-        assert_eq!(standstill_at(|_| Some(false)), None);
+    fn a_stall_takes_a_minute_of_successful_writes() {
+        assert_eq!(stall_at(|_| Some(true)), Some(60));
+        assert_eq!(stall_at(|_| Some(false)), None);
     }
 
     #[test]
     fn a_failed_write_or_a_long_gap_starts_the_minute_again() {
-        assert_eq!(standstill_at(|second| Some(second != 50)), Some(120));
-        assert_eq!(standstill_at(|second| (!(20..100).contains(&second)).then_some(true)), Some(160));
+        assert_eq!(stall_at(|second| Some(second != 50)), Some(120));
+        assert_eq!(stall_at(|second| (!(20..100).contains(&second)).then_some(true)), Some(160));
     }
 
     #[test]

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
 
-use super::guardians::{Guardian, Guardians, MOST_GUARDIANS};
 use super::ids::NodeName;
+use super::quorum::{Guardian, Guardians, MOST_GUARDIANS};
 
 /// The most candidates that are tried out at once.
 pub const SHORTLIST: usize = 12;
@@ -53,34 +53,34 @@ pub fn shortlist(ward: &NodeName, mut candidates: Vec<Candidate>, round: usize) 
     }
     let skip = round.wrapping_mul(SHORTLIST - MOST_GUARDIANS) % candidates.len();
     candidates.rotate_left(skip);
-    let mut order: Vec<_> = (0..candidates.len()).collect();
-    order.sort_by_cached_key(|&index| {
+    let mut ranking: Vec<_> = (0..candidates.len()).collect();
+    ranking.sort_by_cached_key(|&index| {
         let candidate = &candidates[index];
         (!candidate.serving, candidates[..index].iter().filter(|other| other.zone == candidate.zone).count())
     });
-    order.truncate(SHORTLIST);
-    order.sort_unstable();
-    order.into_iter().map(|index| candidates[index].clone()).collect()
+    ranking.truncate(SHORTLIST);
+    ranking.sort_unstable();
+    ranking.into_iter().map(|index| candidates[index].clone()).collect()
 }
 
-/// The guardians for a ward in `zone`, out of `live` candidates in order of preference.
+/// The guardians for a ward in `zone`, out of `answering` candidates in ranking of preference.
 ///
 /// It takes the largest set that still makes a permit when any one other zone is lost. Where no set
 /// does, it takes as many as it can.
-pub fn choose(zone: Option<&str>, live: &[Candidate]) -> Guardians {
-    let most = live.len().min(MOST_GUARDIANS);
+pub fn choose(zone: Option<&str>, answering: &[Candidate]) -> Guardians {
+    let most = answering.len().min(MOST_GUARDIANS);
     let survives = |picked: &Vec<&Candidate>| {
         let spare = picked.len() / 2;
         picked.iter().all(|one| in_zone(one, zone) || sharing(picked, one) <= spare)
     };
-    let picked = (2..=most).rev().map(|size| pick(zone, live, size)).find(survives);
-    let picked = picked.unwrap_or_else(|| pick(zone, live, most));
+    let picked = (2..=most).rev().map(|size| pick(zone, answering, size)).find(survives);
+    let picked = picked.unwrap_or_else(|| pick(zone, answering, most));
     picked.into_iter().map(|candidate| candidate.guardian.clone()).collect::<Vec<_>>().into()
 }
 
-fn pick<'a>(zone: Option<&str>, live: &'a [Candidate], size: usize) -> Vec<&'a Candidate> {
+fn pick<'a>(zone: Option<&str>, answering: &'a [Candidate], size: usize) -> Vec<&'a Candidate> {
     let mut picked = Vec::new();
-    let mut left: Vec<_> = live.iter().collect();
+    let mut left: Vec<_> = answering.iter().collect();
     while picked.len() < size {
         let cost = |candidate: &Candidate| {
             let (crowd, home) = (sharing(&picked, candidate), in_zone(candidate, zone));
@@ -105,8 +105,8 @@ fn sharing(picked: &[&Candidate], one: &Candidate) -> usize {
 
 #[cfg(test)]
 mod tests {
-    use super::super::guardians::tests::{guardian, set};
     use super::*;
+    use crate::protocol::quorum::tests::{guardian, set};
 
     /// One candidate for each letter, in that zone. A dash has none.
     fn candidates(zones: &str) -> Vec<Candidate> {
@@ -120,9 +120,14 @@ mod tests {
     }
 
     fn zones_chosen(zones: &str) -> String {
-        let live = candidates(zones);
-        let chosen = choose(Some("a"), &live);
-        live.iter().zip(zones.chars()).filter(|(c, _)| chosen.includes(&c.guardian.uid)).map(|(_, zone)| zone).collect()
+        let answering = candidates(zones);
+        let chosen = choose(Some("a"), &answering);
+        answering
+            .iter()
+            .zip(zones.chars())
+            .filter(|(c, _)| chosen.includes(&c.guardian.uid))
+            .map(|(_, zone)| zone)
+            .collect()
     }
 
     #[test]
@@ -148,13 +153,13 @@ mod tests {
 
     #[test]
     fn a_guardian_is_replaced_only_for_a_much_lighter_one() {
-        let mut live = candidates("-----");
-        for (candidate, load) in live[1..].iter_mut().zip([2, 2, 2, 2]) {
+        let mut answering = candidates("-----");
+        for (candidate, load) in answering[1..].iter_mut().zip([2, 2, 2, 2]) {
             (candidate.load, candidate.serving) = (load, true);
         }
-        assert_eq!(choose(None, &live), set(1..5));
-        live[4].load = 4;
-        assert_eq!(choose(None, &live), set(0..4));
+        assert_eq!(choose(None, &answering), set(1..5));
+        answering[4].load = 4;
+        assert_eq!(choose(None, &answering), set(0..4));
     }
 
     #[test]

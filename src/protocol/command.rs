@@ -4,43 +4,48 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::guardians::{Guardian, Guardians};
 use super::ids::{NodeName, NodeUid, Session, Ward};
 use super::message::{FenceReason, FenceRequest};
+use super::quorum::{Guardian, Guardians};
 use super::record::NodeMode;
 use super::time::{Time, Timing};
 
-/// An order to the keeper. Each is answered with a [`Report`], once the keeper has acted on it.
+/// A command to the keeper. Each is answered with a [`Report`], once the keeper has acted on it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Order {
+pub enum Command {
     /// Only report.
     Report,
     /// This is who you are.
     Identify(Identity),
     /// A step in the life of the node's Lease. The keeper ignores one whose `serial` is not above
-    /// the last, so an order that was given up on cannot overtake its successors.
+    /// the last, so a command that was given up on cannot overtake its successors.
     Lease {
         /// Whose Lease it is. An armed keeper ignores another's.
         ward: Ward,
-        /// When the order was issued.
+        /// When the command was issued.
         serial: Time,
         /// The step.
-        step: Step,
+        step: LeaseStep,
     },
     /// Heartbeat to these too for a moment, to see which answer.
-    Try(Vec<Guardian>),
+    #[serde(rename = "Try")]
+    Probe(Vec<Guardian>),
     /// Tell the guardians that this node cannot count on the API. That lapses unless it is repeated.
-    Rely,
-    /// Ask the guardians for a fence. The plea lapses unless it is repeated.
-    Plead(FenceReason),
-    /// Stop asking on this ground.
-    Withdraw(FenceReason),
-    /// Tell this ward that its plea is granted.
+    #[serde(rename = "Rely")]
+    RelyOnGuardians,
+    /// Ask the guardians for a fence. The request lapses unless it is repeated.
+    #[serde(rename = "Plead")]
+    RequestFence(FenceReason),
+    /// Stop asking for this reason.
+    #[serde(rename = "Withdraw")]
+    WithdrawRequest(FenceReason),
+    /// Tell this ward that its fence request is granted.
     Grant {
         /// The ward.
         ward: Ward,
-        /// The plea's ID.
-        plea: Time,
+        /// The request's ID.
+        #[serde(rename = "plea")]
+        request: Time,
     },
     /// Ask these guardians for their silence about this ward, in place of any earlier query about it.
     Query {
@@ -53,7 +58,7 @@ pub enum Order {
 
 /// A step in the life of the node's Lease.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Step {
+pub enum LeaseStep {
     /// Start the watchdog, because `Armed` is about to be sent (rule 3).
     Arm(ArmParams),
     /// A write that names these guardians is about to be sent (rule 4).
@@ -63,7 +68,8 @@ pub enum Step {
         /// When it was sent.
         sent: Time,
         /// What it said.
-        stance: NodeMode,
+        #[serde(rename = "stance")]
+        mode: NodeMode,
         /// The guardians that it named.
         guardians: Guardians,
         /// The timing that it named.
@@ -119,7 +125,7 @@ impl WatchdogState {
 /// Why a keeper has stopped feeding for good.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Halt {
-    /// A guardian granted its plea.
+    /// A guardian granted its fence request.
     Granted(FenceReason),
     /// The watchdog should have fired already.
     Overdue,
@@ -157,9 +163,11 @@ pub struct Report {
     /// Who it speaks for.
     pub identity: Option<Identity>,
     /// What it owes the watchdog.
-    pub duty: WatchdogState,
+    #[serde(rename = "duty")]
+    pub watchdog: WatchdogState,
     /// What the current or last arming asked for.
-    pub terms: Option<ArmParams>,
+    #[serde(rename = "terms")]
+    pub params: Option<ArmParams>,
     /// The timing in force.
     pub timing: Timing,
     /// Why the last use of the watchdog failed.
@@ -169,9 +177,11 @@ pub struct Report {
     /// A keeper that started now would know all this.
     pub saved: bool,
     /// It has been told to end, and waits to be disarmed.
-    pub leaving: bool,
+    #[serde(rename = "leaving")]
+    pub terminating: bool,
     /// It keeps the permit of observe mode.
-    pub rehearsing: bool,
+    #[serde(rename = "rehearsing")]
+    pub observing: bool,
     /// When that permit last ran out, or the keeper had stalled for as long as a watchdog waits.
     pub lapsed: Option<Time>,
     /// When the permit ends.
@@ -180,8 +190,9 @@ pub struct Report {
     pub promised: Option<Time>,
     /// Each guardian set that the Lease may name.
     pub sets: Vec<Guardians>,
-    /// Its own plea.
-    pub plea: Option<FenceRequest>,
+    /// Its own fence request.
+    #[serde(rename = "plea")]
+    pub request: Option<FenceRequest>,
     /// Its guardians, and those it tries out.
     pub contacts: Vec<GuardianStatus>,
     /// The wards that it has answered in the last minute.
@@ -198,7 +209,7 @@ impl Report {
 
     /// The ward whose Lease may say `Armed` on the strength of this keeper's watchdog.
     pub fn bound_to(&self) -> Option<&Ward> {
-        self.identity.as_ref().filter(|_| self.duty.is_bound()).map(|identity| &identity.ward)
+        self.identity.as_ref().filter(|_| self.watchdog.is_bound()).map(|identity| &identity.ward)
     }
 
     /// What it knows of this ward.
@@ -237,9 +248,11 @@ pub struct WardStatus {
     /// The time between its heartbeats.
     pub every: Duration,
     /// False if it was only trying this keeper out.
-    pub enlisted: bool,
-    /// The plea in its last heartbeat.
-    pub plea: Option<FenceRequest>,
+    #[serde(rename = "enlisted")]
+    pub selected: bool,
+    /// The fence request in its last heartbeat.
+    #[serde(rename = "plea")]
+    pub request: Option<FenceRequest>,
 }
 
 impl WardStatus {

@@ -1,4 +1,4 @@
-//! What an agent tells operators. Each notice becomes a log line, an Event and a count.
+//! What an agent tells operators. Each event becomes a log line, an Event and a count.
 
 use super::ids::{NodeName, NodeUid};
 use super::record::Record;
@@ -11,25 +11,25 @@ pub struct FenceEvent {
     /// Its UID.
     pub uid: NodeUid,
     /// What happened.
-    pub kind: Kind,
-    /// EventQueue of one kind, node and occasion are the same notice, whichever agents give them.
+    pub reason: EventReason,
+    /// Events of one reason, node and occasion are the same event, whichever agents give them.
     pub occasion: String,
     /// The detail.
     pub message: String,
 }
 
-/// The kinds of [`FenceEvent`]. Their names are the reasons of the Events.
+/// What a [`FenceEvent`] is about. The names are the reasons of the Kubernetes Events.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Kind {
+pub enum EventReason {
     /// The node armed.
     Armed,
     /// It disarmed, by choice.
     Disarmed,
     /// It should be armed and cannot be.
     CannotArm,
-    /// A guardian granted its plea.
+    /// A guardian granted its fence request.
     FenceGranted,
-    /// A guardian would grant its plea, but the budget is spent.
+    /// A guardian would grant its fence request, but the budget is spent.
     FenceRefused,
     /// It is proven to be down.
     Fenced,
@@ -51,7 +51,7 @@ pub enum Kind {
     RunningWhileFenced,
 }
 
-impl Kind {
+impl EventReason {
     /// Whether an operator should look.
     pub fn is_warning(self) -> bool {
         !matches!(self, Self::Armed | Self::Disarmed | Self::Rejoined)
@@ -59,9 +59,9 @@ impl Kind {
 }
 
 impl FenceEvent {
-    /// A notice about the boot that `record` names. `occasion` tells it from others of that boot.
-    pub fn about(record: &Record, kind: Kind, occasion: u64, message: String) -> Self {
+    /// An event about the boot that `record` names. `occasion` tells it from others of that boot.
+    pub fn about(record: &Record, reason: EventReason, occasion: u64, message: String) -> Self {
         let occasion = format!("{}/{occasion}", record.boot);
-        Self { node: record.node.clone(), uid: record.uid.clone(), kind, occasion, message }
+        Self { node: record.node.clone(), uid: record.uid.clone(), reason, occasion, message }
     }
 }

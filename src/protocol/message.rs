@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::guardians::MOST_ADDRESSES;
 use super::ids::{NodeUid, Session, Ward};
+use super::quorum::MOST_ADDRESSES;
 use super::time::Time;
 
 /// The most paths to one guardian: its old addresses and its new ones.
@@ -38,11 +38,11 @@ pub enum Body {
         /// The time between heartbeats.
         every_ms: u32,
         /// False while the ward only tries this guardian out.
-        enlisted: bool,
+        selected: bool,
         /// The ward is armed, and cannot count on the API: its writes fail, or it is trying to disarm.
-        reliant: bool,
+        relying: bool,
         /// The ward's request to be fenced.
-        plea: Option<FenceRequest>,
+        request: Option<FenceRequest>,
     },
     /// From a guardian: send that again with my session. It promises nothing.
     Challenge,
@@ -52,7 +52,7 @@ pub enum Body {
         path: u8,
         /// How many wards the guardian has.
         load: u16,
-        /// The plea that the guardian grants.
+        /// The fence request that the guardian grants.
         grant: Option<Time>,
     },
     /// From a prover: how long is your silence about this ward?
@@ -67,10 +67,11 @@ pub enum Body {
 /// A node's request to be fenced (rule 9).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FenceRequest {
-    /// When it began. No later plea of this boot has the same.
+    /// When it began. No later fence request of this boot has the same.
     pub id: Time,
     /// Why it is made.
-    pub ground: FenceReason,
+    #[serde(rename = "ground")]
+    pub reason: FenceReason,
 }
 
 /// Why a node asks to be fenced.

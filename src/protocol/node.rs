@@ -6,9 +6,16 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::ids::{BootId, NodeName, NodeUid, Version};
+use super::operator_request::OperatorRequest;
 use super::record::{NodeMode, Record};
-use super::request::OperatorRequest;
 use super::unarmed::UnarmedReason;
+
+/// The taint's key.
+pub const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
+/// The taint's value.
+pub const NODE_SHUTDOWN: &str = "nodeshutdown";
+/// The taint's effect.
+pub const NO_EXECUTE: &str = "NoExecute";
 
 /// One version of a Node.
 #[derive(Clone, Debug, PartialEq)]
@@ -60,26 +67,13 @@ pub enum Taint {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Edit {
     /// Set `belay.dev/boot-id`.
-    Enrol(BootId),
+    SetBootId(BootId),
     /// Add the taint, and mark it as Belay's for this boot.
     Taint(BootId),
     /// Remove Belay's taint and its mark.
     Untaint,
     /// Remove an operator's request for a fence.
     DropRequest,
-}
-
-/// A pod that does not tolerate the taint.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct DoomedPod {
-    /// Its namespace.
-    pub namespace: String,
-    /// Its name.
-    pub name: String,
-    /// Its UID, which a replacement of the same name does not have.
-    pub uid: String,
-    /// How long Kubernetes may take to mark it for deletion first.
-    pub head_start: std::time::Duration,
 }
 
 /// Which nodes arm.
@@ -96,14 +90,14 @@ pub enum Mode {
 }
 
 impl Node {
-    /// Whether, for all that the API knows, this Node is still the boot that `record` is about (rule 8).
+    /// Whether, for all that the API knows, this Node is still the boot that `record` is about (rule 8b).
     pub fn is_still(&self, record: &Record) -> bool {
         let boot = Some(&record.boot);
         self.uid == record.uid && self.kubelet_boot.as_ref() == boot && self.agent_boot.as_ref() == boot
     }
 
-    /// Whether the config and the annotations let this node arm, or rehearse.
-    pub fn wish(&self, mode: Mode) -> Result<NodeMode, UnarmedReason> {
+    /// Whether the config and the annotations let this node arm, or observe.
+    pub fn desired_mode(&self, mode: Mode) -> Result<NodeMode, UnarmedReason> {
         // Any value but "true" disarms: a mistyped "false" must not leave a node armed during maintenance.
         if let Some(value) = self.enabled.as_ref().filter(|value| !value.eq_ignore_ascii_case("true")) {
             return Err(UnarmedReason::Disabled(value.clone()));
@@ -111,7 +105,7 @@ impl Node {
         match (mode, &self.mode) {
             (_, Some(other)) if &**other != "taint" => Err(UnarmedReason::UnknownMode(other.clone())),
             (Mode::Observe, None) if self.control_plane => Err(UnarmedReason::ObserveMode),
-            (Mode::Observe, _) => Ok(NodeMode::Rehearsing),
+            (Mode::Observe, _) => Ok(NodeMode::Observing),
             (Mode::Annotated, None) => Err(UnarmedReason::NotAnnotated),
             (Mode::Taint, None) if self.control_plane => Err(UnarmedReason::ControlPlane),
             (Mode::Annotated | Mode::Taint, _) => Ok(NodeMode::Armed),
@@ -123,7 +117,7 @@ impl Node {
 mod tests {
     use super::*;
 
-    fn wish(mode: Mode, control_plane: bool, annotation: Option<&str>, enabled: Option<&str>) -> String {
+    fn desired_mode(mode: Mode, control_plane: bool, annotation: Option<&str>, enabled: Option<&str>) -> String {
         let node = Node {
             name: "n".into(),
             uid: "u".into(),
@@ -140,35 +134,35 @@ mod tests {
             fence_request: None,
             taint: Taint::Absent,
         };
-        node.wish(mode).map_or_else(|hindrance| hindrance.reason().into(), |stance| format!("{stance:?}"))
+        node.desired_mode(mode).map_or_else(|reason| reason.reason().into(), |mode| format!("{mode:?}"))
     }
 
     #[test]
     fn observe_mode_arms_no_node_whatever_its_annotations() {
-        assert_eq!(wish(Mode::Observe, false, Some("taint"), Some("true")), "Rehearsing");
-        assert_eq!(wish(Mode::Observe, true, None, None), "ObserveMode");
+        assert_eq!(desired_mode(Mode::Observe, false, Some("taint"), Some("true")), "Observing");
+        assert_eq!(desired_mode(Mode::Observe, true, None, None), "ObserveMode");
     }
 
     #[test]
     fn annotated_mode_arms_only_annotated_nodes() {
-        assert_eq!(wish(Mode::Annotated, false, Some("taint"), None), "Armed");
-        assert_eq!(wish(Mode::Annotated, false, None, Some("true")), "NotAnnotated");
+        assert_eq!(desired_mode(Mode::Annotated, false, Some("taint"), None), "Armed");
+        assert_eq!(desired_mode(Mode::Annotated, false, None, Some("true")), "NotAnnotated");
     }
 
     #[test]
     fn a_control_plane_node_arms_only_by_its_own_annotation() {
-        assert_eq!(wish(Mode::Taint, false, None, None), "Armed");
-        assert_eq!(wish(Mode::Taint, true, None, None), "ControlPlane");
-        assert_eq!(wish(Mode::Taint, true, Some("taint"), None), "Armed");
+        assert_eq!(desired_mode(Mode::Taint, false, None, None), "Armed");
+        assert_eq!(desired_mode(Mode::Taint, true, None, None), "ControlPlane");
+        assert_eq!(desired_mode(Mode::Taint, true, Some("taint"), None), "Armed");
     }
 
     #[test]
     fn any_other_annotation_value_disarms() {
         for mode in ["flush", "delete", "none", "Taint", ""] {
-            assert_eq!(wish(Mode::Taint, false, Some(mode), None), "UnknownMode");
+            assert_eq!(desired_mode(Mode::Taint, false, Some(mode), None), "UnknownMode");
         }
         for enabled in ["false", "False", "no", "0", ""] {
-            assert_eq!(wish(Mode::Taint, false, Some("taint"), Some(enabled)), "Disabled");
+            assert_eq!(desired_mode(Mode::Taint, false, Some("taint"), Some(enabled)), "Disabled");
         }
     }
 }

@@ -13,7 +13,7 @@ pub struct SeenVersion {
 }
 
 impl SeenVersion {
-    /// The sighting after a read that showed `version` and had ended by `now`.
+    /// What is known after a read that showed `version` and had ended by `now`.
     pub fn after(last: Option<Self>, version: &Version, now: Time) -> Self {
         last.filter(|last| last.version == *version).unwrap_or_else(|| Self { version: version.clone(), since: now })
     }
@@ -24,29 +24,30 @@ impl SeenVersion {
         self.since + record.timing.fence_delay()
     }
 
-    /// What the answers to one query show about `record`, which is the version sighted.
-    pub fn weigh(&self, record: &Record, inquiry: &SentQuery) -> Tally {
-        let counts = inquiry.ward == record.ward() && inquiry.sent >= self.provable_at(record);
-        let mut tally = Tally { needed: record.guardians.attestations_needed(), ..Tally::default() };
+    /// What the answers to one query show about `record`, which is the version seen.
+    pub fn count_attestations(&self, record: &Record, query: &SentQuery) -> Attestations {
+        let counts = query.ward == record.ward() && query.sent >= self.provable_at(record);
+        let mut attestations =
+            Attestations { needed: record.guardians.attestations_needed(), ..Attestations::default() };
         for guardian in record.guardians.iter() {
-            let group = match inquiry.answers.iter().find(|answer| counts && answer.guardian == guardian.uid) {
+            let group = match query.answers.iter().find(|answer| counts && answer.guardian == guardian.uid) {
                 // The round trip is taken off so that all attestations cover one and the same span:
                 // the `D` before the query was sent.
                 Some(answer) => match answer.silence.saturating_sub(with_drift(answer.round_trip)) {
-                    silence if silence >= record.timing.fence_delay() => &mut tally.attested,
-                    _ => &mut tally.denied,
+                    silence if silence >= record.timing.fence_delay() => &mut attestations.attested,
+                    _ => &mut attestations.denied,
                 },
-                None => &mut tally.absent,
+                None => &mut attestations.absent,
             };
             group.push(guardian.name.clone());
         }
-        tally
+        attestations
     }
 }
 
 /// A ward's guardians, by their answers to one query.
 #[derive(Clone, Debug, Default)]
-pub struct Tally {
+pub struct Attestations {
     /// How many attestations make a proof.
     pub needed: usize,
     /// Those that have been silent for long enough.
@@ -57,7 +58,7 @@ pub struct Tally {
     pub absent: Vec<NodeName>,
 }
 
-impl Tally {
+impl Attestations {
     /// Whether the ward is down.
     pub fn proven(&self) -> bool {
         self.attested.len() >= self.needed

@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::guardians::{Guardian, Guardians};
+use super::VERSION;
 use super::ids::{BootId, Epoch, NodeName, NodeUid, Version, Ward};
 use super::message::FenceReason;
+use super::quorum::{Guardian, Guardians, MOST_GUARDIANS};
 use super::time::Timing;
 
 /// One version of a node's Lease.
@@ -17,6 +18,13 @@ pub struct Lease {
     pub version: Version,
     /// Its content, or `None` if that is damaged or of an unknown protocol version (rule 11).
     pub record: Option<Arc<Record>>,
+}
+
+impl Lease {
+    /// That version of the Lease called `name`, which holds `record` if it holds anything that parses.
+    pub fn new(name: &str, version: Version, record: Option<Arc<Record>>) -> Self {
+        Self { version, record: record.filter(|record| record.is_sound(name)) }
+    }
 }
 
 /// The content of a node's Lease.
@@ -41,8 +49,8 @@ pub struct Record {
     /// The state.
     pub state: State,
     /// Unarmed in observe mode: all behave as if it were armed, but only report.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub rehearsing: bool,
+    #[serde(rename = "rehearsing", default, skip_serializing_if = "std::ops::Not::not")]
+    pub observing: bool,
     /// Why it is unarmed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub why: Option<Why>,
@@ -61,8 +69,8 @@ pub struct Record {
     /// Its guardians.
     pub guardians: Guardians,
     /// Fences in a row, with no long healthy run between them.
-    #[serde(default)]
-    pub strikes: u32,
+    #[serde(rename = "strikes", default)]
+    pub fences_in_a_row: u32,
     /// The current or last fence.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fence: Option<Arc<Fence>>,
@@ -91,7 +99,8 @@ pub enum NodeMode {
     /// It keeps no permit.
     Unarmed,
     /// It keeps a permit, with no watchdog behind it.
-    Rehearsing,
+    #[serde(rename = "Rehearsing")]
+    Observing,
     /// It keeps a permit, and the watchdog runs.
     Armed,
 }
@@ -114,7 +123,7 @@ pub struct Fence {
     pub boot: BootId,
     /// The prover's wall clock, for people only.
     pub at: String,
-    /// The ground of its plea, if it asked to be fenced.
+    /// The reason of its fence request, if it asked to be fenced.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub requested: Option<FenceReason>,
     /// The guardian that made the proof.
@@ -136,6 +145,16 @@ pub enum Outcome {
 }
 
 impl Record {
+    /// Whether an agent may act on it (rule 11): it is of this protocol version, is about the node whose Lease holds
+    /// it, and has values that the protocol's arithmetic can use.
+    fn is_sound(&self, lease_name: &str) -> bool {
+        let Timing { permit_ms, watchdog_ms, heartbeat_ms } = self.timing;
+        self.protocol == VERSION
+            && self.node.as_str() == lease_name
+            && self.guardians.len() <= MOST_GUARDIANS
+            && permit_ms.min(watchdog_ms).min(heartbeat_ms) > 0
+    }
+
     /// The boot that it is about.
     pub fn ward(&self) -> Ward {
         Ward { name: self.node.clone(), boot: self.boot.clone() }
@@ -147,9 +166,9 @@ impl Record {
     }
 
     /// What the node says of itself, or `None` once it is fenced.
-    pub fn stance(&self) -> Option<NodeMode> {
+    pub fn mode(&self) -> Option<NodeMode> {
         match self.state {
-            State::Unarmed if self.rehearsing => Some(NodeMode::Rehearsing),
+            State::Unarmed if self.observing => Some(NodeMode::Observing),
             State::Unarmed => Some(NodeMode::Unarmed),
             State::Armed => Some(NodeMode::Armed),
             State::Fenced => None,
@@ -158,8 +177,8 @@ impl Record {
 
     /// Whether guardians have, or may come to have, work to do for it.
     pub fn needs_guardians(&self) -> bool {
-        match self.stance() {
-            Some(stance) => stance != NodeMode::Unarmed,
+        match self.mode() {
+            Some(mode) => mode != NodeMode::Unarmed,
             None => self.fence.as_ref().is_none_or(|fence| fence.outcome.is_none()),
         }
     }
@@ -172,8 +191,8 @@ impl Record {
 
 impl Fence {
     /// Why, who and when, in words.
-    pub fn story(&self) -> String {
-        let why = self.requested.map_or("it went silent".into(), |ground| format!("it asked to be fenced: {ground}"));
+    pub fn summary(&self) -> String {
+        let why = self.requested.map_or("it went silent".into(), |reason| format!("it asked to be fenced: {reason}"));
         format!(
             "{why}; proven down at {} by {}, attested by {}",
             self.at,

@@ -103,7 +103,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn certain_death_is_the_permit_and_two_timeouts_and_drift() {
+    fn the_fence_delay_is_the_permit_and_two_timeouts_and_drift() {
         let lengths = [Timing::FAST, Timing::DEFAULT, Timing::PATIENT].map(|timing| timing.fence_delay().as_millis());
         assert_eq!(lengths, [5_050, 30_300, 90_900]);
     }

@@ -4,6 +4,7 @@
 //! So two keepers understand each other all through a rotation, for as long as they share any key.
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use hmac::{Hmac, KeyInit, Mac};
@@ -22,7 +23,7 @@ pub const MOST_KEYS: usize = 4;
 
 const MAGIC: &[u8; 4] = b"BLAY";
 const TAG: usize = 16;
-const GROUNDS: [FenceReason; 4] =
+const REASONS: [FenceReason; 4] =
     [FenceReason::LostApi, FenceReason::DeadKubelet, FenceReason::DeadRuntime, FenceReason::Operator];
 
 /// The cluster's shared secret.
@@ -36,8 +37,8 @@ impl Key {
     }
 
     /// A public name for the key.
-    pub fn fingerprint(&self) -> String {
-        hex::encode(&self.mac(b"fingerprint").finalize().into_bytes()[..8])
+    pub fn fingerprint(&self) -> Arc<str> {
+        hex::encode(&self.mac(b"fingerprint").finalize().into_bytes()[..8]).into()
     }
 
     fn mac(&self, bytes: &[u8]) -> Hmac<Sha256> {
@@ -53,7 +54,7 @@ impl fmt::Debug for Key {
 
 /// Signs `message` with each of `keys`. `None` if a name in it is longer than 255 bytes, as none
 /// that Kubernetes gives out is.
-pub fn seal(message: &Message, keys: &[Key]) -> Option<Vec<u8>> {
+pub fn encode(message: &Message, keys: &[Key]) -> Option<Vec<u8>> {
     let keys = &keys[..keys.len().min(MOST_KEYS)];
     let mut out = Vec::with_capacity(256);
     out.extend(MAGIC);
@@ -74,7 +75,7 @@ pub fn seal(message: &Message, keys: &[Key]) -> Option<Vec<u8>> {
 }
 
 /// Checks a packet's tags, and only then reads it.
-pub fn open(packet: &[u8], keys: &[Key]) -> Result<Message, PacketRefusal> {
+pub fn decode(packet: &[u8], keys: &[Key]) -> Result<Message, PacketRefusal> {
     if packet.len() > LONGEST_PACKET {
         return Err(PacketRefusal::Oversized);
     }
@@ -104,16 +105,16 @@ pub fn open(packet: &[u8], keys: &[Key]) -> Result<Message, PacketRefusal> {
 
 fn write_body(out: &mut Vec<u8>, body: Body) {
     match body {
-        Body::Heartbeat { path, every_ms, enlisted, reliant, plea } => {
-            let ground = plea.and_then(|plea| GROUNDS.iter().position(|ground| *ground == plea.ground));
+        Body::Heartbeat { path, every_ms, selected, relying, request } => {
+            let reason = request.and_then(|request| REASONS.iter().position(|reason| *reason == request.reason));
             out.extend([
                 1,
                 path,
-                u8::from(enlisted) | u8::from(reliant) << 1,
-                ground.map_or(0, |index| index as u8 + 1),
+                u8::from(selected) | u8::from(relying) << 1,
+                reason.map_or(0, |index| index as u8 + 1),
             ]);
             out.extend(every_ms.to_be_bytes());
-            out.extend(plea.map_or(0, |plea| plea.id.0).to_be_bytes());
+            out.extend(request.map_or(0, |request| request.id.0).to_be_bytes());
         }
         Body::Challenge => out.push(2),
         Body::Promise { path, load, grant } => {
@@ -143,23 +144,23 @@ impl<'a> Reader<'a> {
     fn body(&mut self) -> Option<Body> {
         Some(match self.byte()? {
             1 => {
-                let (path, [flags, ground]) = (self.path()?, self.bytes()?);
+                let (path, [flags, reason]) = (self.path()?, self.bytes()?);
                 let (every_ms, id) = (u32::from_be_bytes(self.bytes()?), Time(self.number()?));
-                // A plea on an unknown ground is no plea, but its heartbeat still counts.
-                let ground = usize::from(ground).checked_sub(1).and_then(|index| GROUNDS.get(index));
+                // A fence request with an unknown reason is ignored, but its heartbeat still counts.
+                let reason = usize::from(reason).checked_sub(1).and_then(|index| REASONS.get(index));
                 Body::Heartbeat {
                     path,
                     every_ms,
-                    enlisted: flags & 1 != 0,
-                    reliant: flags & 2 != 0,
-                    plea: ground.map(|&ground| FenceRequest { id, ground }),
+                    selected: flags & 1 != 0,
+                    relying: flags & 2 != 0,
+                    request: reason.map(|&reason| FenceRequest { id, reason }),
                 }
             }
             2 => Body::Challenge,
             3 => {
                 let (path, granted) = (self.path()?, self.byte()? != 0);
-                let (load, plea) = (u16::from_be_bytes(self.bytes()?), Time(self.number()?));
-                Body::Promise { path, load, grant: granted.then_some(plea) }
+                let (load, request) = (u16::from_be_bytes(self.bytes()?), Time(self.number()?));
+                Body::Promise { path, load, grant: granted.then_some(request) }
             }
             4 => Body::Query,
             5 => Body::Answer { silence: Duration::from_nanos(self.number()?) },

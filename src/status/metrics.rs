@@ -12,8 +12,8 @@ use prometheus_client::registry::Registry;
 use serde::Serialize;
 
 use super::{Peer, Status};
-use crate::protocol::guardians::attestations_needed_of;
 use crate::protocol::message::PacketRefusal;
+use crate::protocol::quorum::attestations_needed_of;
 use crate::protocol::record::State;
 
 /// The media type of [`render`]'s text.
@@ -79,7 +79,7 @@ fn levels(registry: &mut Registry, status: &Status) {
             status.fencing.permit_seconds_left,
         ),
         ("lease_age_seconds", "Time since the Lease was last written", status.fencing.renewed_seconds_ago),
-        ("fence_requested", "1 while the node asks to be fenced", flag(status.fencing.plea.is_some())),
+        ("fence_requested", "1 while the node asks to be fenced", flag(status.fencing.request.is_some())),
         ("last_fence_timestamp_seconds", "When the node was last fenced, if ever", fenced_at),
         ("groups", "The groups that have a pod here", count(status.groups.len())),
         ("groups_waiting", "The groups for which a pod waits here", count(waiting)),

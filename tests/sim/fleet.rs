@@ -7,7 +7,7 @@ use fastrand::Rng;
 use crate::check::Depth;
 use crate::protocol::record::State as Lease;
 use crate::protocol::time::Timing;
-use crate::seed::come_to_rest;
+use crate::seed::converge;
 use crate::world::{Fault, Meter, Nanos, Setup, Sim, State, index};
 
 const ZONES: [&str; 3] = ["a", "b", "c"];
@@ -36,7 +36,7 @@ pub fn installing(nodes: usize, timing: Timing, span: Nanos) -> Sim {
 pub fn installed(nodes: usize, timing: Timing, span: Nanos) -> Sim {
     let mut sim = installing(nodes, timing, span);
     sim.run_for(span);
-    come_to_rest(&mut sim, Depth::Full);
+    converge(&mut sim, Depth::Full);
     sim
 }
 

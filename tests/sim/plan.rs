@@ -7,14 +7,14 @@ use crate::protocol::node::Mode;
 use crate::protocol::time::Timing;
 use crate::seed::{BRISK, COARSE, draw_machine, weighted};
 use crate::world::{
-    AgentTrap, ApiHarm, Blow, Call, FOREVER, Fault, KeeperTrap, LinkHarm, Moment, Nanos, Nodes, SEC, Setup, Trouble,
-    Use, nanos,
+    AgentTrap, ApiFault, Call, Disruption, FOREVER, Fault, KeeperTrap, LinkFault, Moment, Nanos, Nodes, ProcessFault,
+    SEC, Setup, Use, nanos,
 };
 
 pub struct Plan {
     /// Each fault, and how long after the start it comes.
     pub faults: Vec<(Nanos, Fault)>,
-    /// When the last trouble is over.
+    /// When the last disruption is over.
     pub length: Nanos,
 }
 
@@ -33,15 +33,15 @@ type Draw = fn(&mut Planner);
 
 impl Plan {
     pub fn draw(rng: &mut Rng, setup: &Setup) -> Self {
-        let (nodes, timing) = (setup.machines.len(), setup.settings.terms.timing);
-        let (favourite, permit) = (rng.usize(..nodes), nanos(timing.permit()));
+        let (nodes, timing) = (setup.machines.len(), setup.settings.params.timing);
+        let (main_victim, permit) = (rng.usize(..nodes), nanos(timing.permit()));
         let plan = Plan { faults: Vec::new(), length: 0 };
         let mut planner = Planner { rng, plan, nodes, timing, permit, at: 0, node: 0 };
         let window = weighted(planner.rng, &[(2, permit / 4), (4, permit), (2, 2 * permit)]);
         for _ in 0..planner.rng.usize(1..=6 + nodes / 4) {
             planner.at = planner.rng.u64(..window);
-            planner.node = if planner.rng.u8(..5) < 3 { favourite } else { planner.rng.usize(..nodes) };
-            let kinds: [(u32, Draw); 7] = [
+            planner.node = if planner.rng.u8(..5) < 3 { main_victim } else { planner.rng.usize(..nodes) };
+            let kinds: [(u32, Draw); 8] = [
                 (16, |it| it.outage()),
                 (20, |it| it.network()),
                 (16, |it| it.api()),
@@ -49,6 +49,7 @@ impl Plan {
                 (12, |it| it.agent()),
                 (14, |it| it.operator()),
                 (6, |it| it.membership()),
+                (3, |it| it.key_rotation()),
             ];
             weighted(planner.rng, &kinds)(&mut planner);
         }
@@ -62,7 +63,7 @@ impl Planner<'_> {
         self.plan.faults.push((self.at, fault));
     }
 
-    /// A blip, about a permit, long enough for a proof, or, rarely, long enough for a plea.
+    /// A blip, about a permit, long enough for a proof, or, rarely, long enough for a fence request.
     fn span(&mut self) -> Nanos {
         let permit = self.permit;
         let spans = [(30, 0..permit / 4), (30, permit / 4..permit * 5 / 4), (39, permit * 3 / 2..permit * 5 / 2)];
@@ -76,9 +77,9 @@ impl Planner<'_> {
         span
     }
 
-    fn spell(&mut self, trouble: Trouble) {
+    fn disrupt(&mut self, disruption: Disruption) {
         let span = self.span();
-        self.add(Fault::Spell(trouble, span));
+        self.add(Fault::Disrupt(disruption, span));
     }
 
     fn pick<T: Clone>(&mut self, choices: &[T]) -> T {
@@ -90,9 +91,9 @@ impl Planner<'_> {
         (0..self.nodes).filter(|node| *node == self.node || self.rng.u8(..3) == 0).collect()
     }
 
-    fn blow(&mut self) -> Blow {
+    fn process_fault(&mut self) -> ProcessFault {
         let span = if self.rng.bool() { self.rng.u64(..nanos(self.timing.watchdog())) } else { self.span() };
-        if self.rng.bool() { Blow::Kill(span) } else { Blow::Stall(self.lasting(span)) }
+        if self.rng.bool() { ProcessFault::Kill(span) } else { ProcessFault::Stall(self.lasting(span)) }
     }
 
     fn outage(&mut self) {
@@ -105,9 +106,9 @@ impl Planner<'_> {
             kind => {
                 let side = if kind < 8 { vec![node] } else { self.side() };
                 let cut_off = if self.rng.bool() { Nodes::One(node) } else { Nodes::Among(side.clone()) };
-                let harm = self.pick(&[ApiHarm::Hangs, ApiHarm::Refused]);
+                let fault = self.pick(&[ApiFault::Hangs, ApiFault::Refused]);
                 self.add(Fault::Partition(side, span));
-                self.add(Fault::Spell(Trouble::Api(cut_off, harm), span));
+                self.add(Fault::Disrupt(Disruption::Api(cut_off, fault), span));
             }
         }
     }
@@ -116,10 +117,10 @@ impl Planner<'_> {
     fn worst_keeper(&mut self) {
         let (node, span) = (self.node, self.lasting(self.permit * 5 / 2));
         self.add(Fault::Partition(vec![node], span));
-        self.add(Fault::Spell(Trouble::Api(Nodes::One(node), ApiHarm::Hangs), span));
-        self.add(Fault::Cling(node, span));
+        self.add(Fault::Disrupt(Disruption::Api(Nodes::One(node), ApiFault::Hangs), span));
+        self.add(Fault::RestartAtDeadline(node, span));
         self.at += self.rng.u64(self.permit / 2..self.permit);
-        self.add(Fault::TrapKeeper(node, KeeperTrap(Moment::Before, Use::Feed, Blow::StallToTheBrink)));
+        self.add(Fault::TrapKeeper(node, KeeperTrap(Moment::Before, Use::Feed, ProcessFault::StallToDeadline)));
     }
 
     fn network(&mut self) {
@@ -132,38 +133,39 @@ impl Planner<'_> {
             (Nodes::Among(side.clone()), Nodes::Except(side)),
             (Nodes::All, Nodes::All),
         ]);
-        let harms = [
-            (6, LinkHarm::Cut),
-            (3, LinkHarm::Loss(self.rng.u8(10..95))),
-            (1, LinkHarm::Delay(self.rng.u64(..self.permit))),
-            (2, LinkHarm::Jitter(self.rng.u64(..self.permit))),
-            (1, LinkHarm::Backlog(self.rng.u64(1..4))),
-            (2, LinkHarm::Replay(3 * self.permit)),
+        let faults = [
+            (6, LinkFault::Cut),
+            (3, LinkFault::Loss(self.rng.u8(10..95))),
+            (1, LinkFault::Delay(self.rng.u64(..self.permit))),
+            (2, LinkFault::Jitter(self.rng.u64(..self.permit))),
+            (1, LinkFault::Backlog(self.rng.u64(1..4))),
+            (2, LinkFault::Replay(3 * self.permit)),
         ];
-        let harm = weighted(self.rng, &harms);
-        self.spell(Trouble::Link(from, to, harm));
+        let fault = weighted(self.rng, &faults);
+        self.disrupt(Disruption::Link(from, to, fault));
     }
 
     fn api(&mut self) {
-        use ApiHarm::*;
-        let (node, harm) = (self.node, self.pick(&[Refused, Hangs, ReadOnly, Flaky, Flaky, Flaky, BadCredential]));
+        use ApiFault::*;
+        let (node, fault) = (self.node, self.pick(&[Refused, Hangs, ReadOnly, Flaky, Flaky, Flaky, BadCredential]));
         match self.rng.u8(..40) {
-            0..18 => self.spell(Trouble::Api(Nodes::One(node), harm)),
-            18..30 => self.spell(Trouble::Api(Nodes::All, harm)),
+            0..18 => self.disrupt(Disruption::Api(Nodes::One(node), fault)),
+            18..30 => self.disrupt(Disruption::Api(Nodes::All, fault)),
             // It comes back to some nodes before the others.
             30..34 => {
                 let side = self.side();
-                self.spell(Trouble::Api(Nodes::Except(side.clone()), harm));
-                self.spell(Trouble::Api(Nodes::Among(side), harm));
+                self.disrupt(Disruption::Api(Nodes::Except(side.clone()), fault));
+                self.disrupt(Disruption::Api(Nodes::Among(side), fault));
             }
-            34..37 => self.spell(Trouble::StaleWatch(node)),
-            37 => self.spell(Trouble::KubeletDown(node)),
+            34..37 => self.disrupt(Disruption::StaleWatch(node)),
+            37 => self.disrupt(Disruption::KubeletDown(node)),
             _ => {
-                let lost = Trouble::Api(Nodes::One(node), Refused);
-                let trouble = self.pick(&[lost.clone(), lost, Trouble::KubeletDown(node), Trouble::RuntimeDown(node)]);
+                let lost = Disruption::Api(Nodes::One(node), Refused);
+                let disruption =
+                    self.pick(&[lost.clone(), lost, Disruption::KubeletDown(node), Disruption::RuntimeDown(node)]);
                 let span = self.rng.u64(60 * SEC..100 * SEC);
                 self.lasting(span);
-                self.add(Fault::Spell(trouble, span));
+                self.add(Fault::Disrupt(disruption, span));
             }
         }
     }
@@ -173,17 +175,18 @@ impl Planner<'_> {
         let node = self.node;
         match self.rng.u8(..20) {
             0..5 => {
-                let blow = self.blow();
-                self.add(Fault::Keeper(node, blow));
+                let process_fault = self.process_fault();
+                self.add(Fault::Keeper(node, process_fault));
             }
             5..12 => {
-                let kind = self.pick(&[Open, SetTimeout, Feed, Feed, Stop, Save, Save, SaveBasis, Send]);
-                let blow = if self.rng.u8(..3) == 0 { Blow::StallToTheBrink } else { self.blow() };
+                let kind = self.pick(&[Open, SetTimeout, Feed, Feed, Stop, Save, Save, SavePermitStart, Send]);
+                let process_fault =
+                    if self.rng.u8(..3) == 0 { ProcessFault::StallToDeadline } else { self.process_fault() };
                 let moment = self.pick(&[Moment::Before, Moment::After]);
-                self.add(Fault::TrapKeeper(node, KeeperTrap(moment, kind, blow)));
+                self.add(Fault::TrapKeeper(node, KeeperTrap(moment, kind, process_fault)));
                 // These actions are rare unless something brings them about.
                 if matches!(kind, Open | SetTimeout | Stop | Save) {
-                    let restart = Fault::Keeper(node, Blow::Kill(0));
+                    let restart = Fault::Keeper(node, ProcessFault::Kill(0));
                     let cause = self.pick(&[restart, Fault::Terminate(node, 0), Fault::DeleteLease(node)]);
                     self.add(cause);
                 }
@@ -191,26 +194,26 @@ impl Planner<'_> {
             }
             12..14 => {
                 let span = self.span();
-                self.add(Fault::Cling(node, span));
+                self.add(Fault::RestartAtDeadline(node, span));
             }
-            14..16 => self.spell(Trouble::SavesFail(node)),
-            16 if self.rng.bool() => self.spell(Trouble::BasisSavesFail(node)),
-            16 if self.rng.bool() => self.spell(Trouble::DeviceFails(node)),
-            _ => self.spell(Trouble::SlowOrders(node)),
+            14..16 => self.disrupt(Disruption::SavesFail(node)),
+            16 if self.rng.bool() => self.disrupt(Disruption::PermitSavesFail(node)),
+            16 if self.rng.bool() => self.disrupt(Disruption::DeviceFails(node)),
+            _ => self.disrupt(Disruption::SlowCommands(node)),
         }
     }
 
     fn agent(&mut self) {
         use Call::*;
-        let (node, blow, gap) = (self.node, self.blow(), self.rng.u64(..self.permit / 2));
+        let (node, process_fault, gap) = (self.node, self.process_fault(), self.rng.u64(..self.permit / 2));
         match self.rng.u8(..12) {
-            0..3 => self.add(Fault::Agent(node, blow)),
+            0..3 => self.add(Fault::Agent(node, process_fault)),
             3..5 => self.add(Fault::Terminate(node, gap)),
             5 => self.add(Fault::TerminateAgent(node, gap)),
             6 => self.add(Fault::TerminateKeeper(node, gap)),
             kind => {
                 let call = match kind {
-                    7..9 => self.pick(&[WriteOwnLease, WriteOwnLease, ReadLease, EditOwnNode, WriteLedger]),
+                    7..9 => self.pick(&[WriteOwnLease, WriteOwnLease, ReadLease, EditOwnNode, WriteBudget]),
                     // A prover's steps, with something to prove.
                     _ => {
                         let back_in = self.rng.u64(self.permit..self.permit * 5 / 2);
@@ -221,7 +224,7 @@ impl Planner<'_> {
                 };
                 let (moment, skip) = (self.pick(&[Moment::Before, Moment::After]), self.pick(&[0, 0, 1]));
                 let times = self.rng.usize(1..=4);
-                self.add(Fault::TrapAgents(AgentTrap { moment, call, skip, times, blow }));
+                self.add(Fault::TrapAgents(AgentTrap { moment, call, skip, times, process_fault }));
                 self.lasting(self.permit);
             }
         }
@@ -256,6 +259,19 @@ impl Planner<'_> {
             _ => self.pick(&[Fault::DeleteLease(node), Fault::DamageLease(node)]),
         };
         self.add(fault);
+    }
+
+    /// Often the victim cannot see the new key for longer than the others wait, and is unarmed but a guardian.
+    fn key_rotation(&mut self) {
+        let (node, span) = (self.node, self.rng.u64(10 * SEC..50 * SEC));
+        if self.rng.bool() {
+            self.add(Fault::Annotate(node, None, Some("false")));
+        }
+        if self.rng.u8(..4) > 0 {
+            self.add(Fault::Disrupt(Disruption::StaleSecret(node), span));
+        }
+        self.add(Fault::RotateKey);
+        self.lasting(span);
     }
 
     fn membership(&mut self) {

@@ -1,4 +1,4 @@
-//! Turns a seed into a cluster and its faults, and runs it until it is at rest again.
+//! Turns a seed into a cluster and its faults, and runs it until it has converged.
 
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -7,12 +7,12 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use fastrand::Rng;
 
-use crate::check::{Depth, object, unrest};
+use crate::check::{Depth, converged, object};
 use crate::plan::Plan;
 use crate::protocol::budget::Budget;
 use crate::protocol::node::Mode;
 use crate::protocol::time::Timing;
-use crate::world::{Device, Fault, MS, Machine, Nanos, SEC, Setup, Sim, Tally, nanos};
+use crate::world::{Coverage, Device, FOREVER, Fault, MS, Machine, Nanos, SEC, Setup, Sim, nanos};
 
 /// Timings with eight heartbeats to a permit. They cost far fewer events than the real profiles.
 pub const BRISK: Timing = Timing { permit_ms: 8_000, watchdog_ms: 2_000, heartbeat_ms: 1_000 };
@@ -21,7 +21,7 @@ pub const COARSE: Timing = Timing { permit_ms: 16_000, watchdog_ms: 4_000, heart
 /// What a range of seeds came to.
 #[derive(Default)]
 pub struct Outcome {
-    pub tally: Tally,
+    pub coverage: Coverage,
     pub virtual_seconds: u64,
     pub failures: Vec<(u64, String)>,
 }
@@ -35,7 +35,7 @@ pub fn run_all(seeds: Range<u64>, most_failures: usize) -> Outcome {
             let mut outcome = outcome.lock().unwrap();
             match result {
                 Ok(sim) => {
-                    outcome.tally += &sim.state().tally;
+                    outcome.coverage += &sim.state().coverage;
                     outcome.virtual_seconds += sim.now() / SEC;
                 }
                 Err(message) => outcome.failures.push((seed, message)),
@@ -70,10 +70,10 @@ pub fn run(seed: u64) -> Sim {
     }
     let plans: Vec<_> =
         (0..weighted(&mut rng, &[(5, 1), (2, 2), (1, 3)])).map(|_| Plan::draw(&mut rng, &setup)).collect();
-    let (beat, mut sim) = (nanos(setup.settings.terms.timing.heartbeat()), Sim::new(setup));
+    let (beat, mut sim) = (nanos(setup.settings.params.timing.heartbeat()), Sim::new(setup));
     match rng.u8(..8) {
         0 => sim.run_for(rng.u64(..8 * beat)),
-        _ => come_to_rest(&mut sim, Depth::Permit),
+        _ => converge(&mut sim, Depth::Permit),
     }
     // A later round falls on a cluster that is still recovering.
     for plan in plans {
@@ -83,19 +83,19 @@ pub fn run(seed: u64) -> Sim {
         sim.run_for(plan.length);
     }
     sim.state_mut().inject(Fault::Heal);
-    come_to_rest(&mut sim, if rng.u8(..8) == 0 { Depth::Full } else { Depth::Permit });
+    converge(&mut sim, if rng.u8(..8) == 0 { Depth::Full } else { Depth::Permit });
     sim
 }
 
 /// Runs until nothing is left to happen, and objects if that takes too long.
-pub fn come_to_rest(sim: &mut Sim, depth: Depth) {
-    let (began, timing) = (sim.now(), sim.state().setup.settings.terms.timing);
+pub fn converge(sim: &mut Sim, depth: Depth) {
+    let (began, timing) = (sim.now(), sim.state().setup.settings.params.timing);
     let permit = Nanos::from(timing.permit_ms) * MS;
-    while let Err(unrest) = { unrest(&sim.state(), depth) } {
+    while let Err(pending) = { converged(&sim.state(), depth) } {
         // An agent leaves a watchdog that has failed alone for ten minutes.
-        let rested = if sim.state().hosts.iter().any(|host| host.boot.dog.has_failed) { 610 * SEC } else { 0 };
+        let rested = if sim.state().hosts.iter().any(|host| host.boot.watchdog.has_failed) { 610 * SEC } else { 0 };
         if sim.now() - began > 180 * SEC + 6 * permit + rested {
-            object(&sim.state(), &format!("the cluster does not come to rest: {unrest}"));
+            object(&sim.state(), &format!("the cluster does not converge: {pending}"));
         }
         sim.run_for(permit / 8);
     }
@@ -104,7 +104,7 @@ pub fn come_to_rest(sim: &mut Sim, depth: Depth) {
 /// One of `choices`, by their weights.
 pub fn weighted<T: Clone>(rng: &mut Rng, choices: &[(u32, T)]) -> T {
     let mut left = rng.u32(..choices.iter().map(|(weight, _)| weight).sum::<u32>());
-    let hit = choices.iter().find(|(weight, _)| left.checked_sub(*weight).map(|rest| left = rest).is_none());
+    let hit = choices.iter().find(|(weight, _)| left.checked_sub(*weight).map(|less| left = less).is_none());
     hit.expect("the draw is below the sum").1.clone()
 }
 
@@ -114,13 +114,14 @@ fn draw_setup(rng: &mut Rng) -> Setup {
     let timings = [(700, COARSE), (270, BRISK), (12, Timing::FAST), (12, Timing::DEFAULT), (6, Timing::PATIENT)];
     let mut setup = Setup::new(rng.usize(nodes), weighted(rng, &timings));
     setup.seed = rng.u64(..);
-    setup.order_latency = rng.u8(..5) == 0;
+    setup.command_latency = rng.u8(..5) == 0;
+    setup.marks_pods_in = weighted(rng, &[(6, 50 * MS), (2, SEC), (1, FOREVER)]);
     let settings = &mut setup.settings;
     settings.mode = weighted(rng, &[(93, Mode::Taint), (6, Mode::Observe), (1, Mode::Annotated)]);
     settings.budget = weighted(rng, &[(7, Budget::Percent(10)), (2, Budget::Nodes(2)), (1, Budget::Nodes(0))]);
     (settings.on_dead_kubelet, settings.on_dead_runtime) = (rng.bool(), rng.bool());
     settings.repeat_limit = weighted(rng, &[(8, 3), (1, 1), (1, 0)]);
-    let (zones, timing) = (weighted(rng, &[(3, 0), (1, 2), (1, 3)]), settings.terms.timing);
+    let (zones, timing) = (weighted(rng, &[(3, 0), (1, 2), (1, 3)]), settings.params.timing);
     setup.machines.fill_with(|| draw_machine(rng, zones, timing));
     setup
 }
@@ -144,6 +145,7 @@ pub fn draw_machine(rng: &mut Rng, zones: usize, timing: Timing) -> Machine {
         control_plane: rng.u8(..25) == 0,
         belay: rng.u8(..50) > 0,
         newer: rng.u8(..100) == 0,
+        misconfiguration: None,
         ppm: None,
         boots_in,
         belay_starts_in,

@@ -17,7 +17,7 @@ fn main() -> ExitCode {
     // Each failure is printed below, with its seed.
     std::panic::set_hook(Box::new(|_| {}));
     let (began, end) = (Instant::now(), first.saturating_add(count));
-    let (mut tally, mut seconds) = (world::Tally::default(), 0);
+    let (mut coverage, mut seconds) = (world::Coverage::default(), 0);
     for from in (first..end).step_by(BATCH as usize) {
         let to = end.min(from.saturating_add(BATCH));
         let outcome = seed::run_all(from..to, MOST_FAILURES);
@@ -28,10 +28,10 @@ fn main() -> ExitCode {
             println!("FAILED. To see what happened: make replay SEED={seed}");
             return ExitCode::FAILURE;
         }
-        tally += &outcome.tally;
+        coverage += &outcome.coverage;
         seconds += outcome.virtual_seconds;
         println!("{} of {count} seeds passed in {:.0?}", to - first, began.elapsed());
     }
-    println!("{:.1} days of cluster time reached: {tally:#?}", seconds as f64 / 86_400.0);
+    println!("{:.1} days of cluster time reached: {coverage:#?}", seconds as f64 / 86_400.0);
     ExitCode::SUCCESS
 }

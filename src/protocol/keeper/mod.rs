@@ -19,41 +19,41 @@ use serde::{Deserialize, Serialize};
 use self::permit::Permit;
 use self::queries::Queries;
 use self::wards::Wards;
-use self::watchdog::Dog;
+use self::watchdog::Watchdog;
 pub use self::watchdog::{SavedWatchdog, WatchdogOp, WatchdogResult};
-use super::command::{Halt, Identity, Order, Report, Step, WatchdogState};
-use super::guardians::Guardians;
+use super::command::{Command, Halt, Identity, LeaseStep, Report, WatchdogState};
 use super::ids::Session;
 use super::message::{Body, FenceReason, FenceRequest, Message, PacketRefusal};
+use super::quorum::Guardians;
 use super::record::NodeMode;
 use super::time::{Time, Timing};
 
 /// The longest that a keeper that is told to end stays for its wards.
 const LONGEST_STAY: Duration = Duration::from_secs(90);
-/// How long a plea, or a word of reliance, stands without being repeated.
-pub const PLEA_LIFE: Duration = Duration::from_secs(5);
+/// How long a fence request, or a `RelyOnGuardians`, stands without being repeated.
+pub const COMMAND_LIFE: Duration = Duration::from_secs(5);
 
 /// One run of a keeper.
 pub struct Keeper {
     session: Session,
     identity: Option<Identity>,
     permit: Permit,
-    dog: Dog,
+    watchdog: Watchdog,
     wards: Wards,
     queries: Queries,
-    plea: Option<(FenceRequest, Time)>,
-    rehearsal: Rehearsal,
+    request: Option<(FenceRequest, Time)>,
+    observation: Observation,
     serial: Time,
     next_beat: Time,
     /// It has beaten since it last had nothing to do.
     beaten: bool,
     /// When it was told to end.
-    leaving: Option<Time>,
-    reliant_until: Time,
+    terminating: Option<Time>,
+    relying_until: Time,
     /// The time of the last input or poll.
     now: Time,
     save: Save,
-    saved_basis: Option<Time>,
+    saved_permit_start: Option<Time>,
     outbox: VecDeque<(SocketAddr, Message)>,
 }
 
@@ -62,12 +62,12 @@ pub struct Keeper {
 pub enum Action {
     /// Send a packet. It may be lost.
     Send(SocketAddr, Message),
-    /// Use the watchdog, then call [`Keeper::dog_done`] before anything else.
-    Dog(WatchdogOp),
+    /// Use the watchdog, then call [`Keeper::watchdog_done`] before anything else.
+    Watchdog(WatchdogOp),
     /// Replace the saved state, all or nothing, then call [`Keeper::save_done`] before anything else.
     Save(Box<Saved>),
-    /// Replace only [`Saved::basis`]. This is frequent, and may fail without harm to safety.
-    SaveBasis(Time),
+    /// Replace only [`Saved::permit_start`]. This is frequent, and may fail without harm to safety.
+    SavePermitStart(Time),
     /// Reset the machine by other means, if there are any (rule 2).
     Reset,
 }
@@ -77,12 +77,14 @@ pub enum Action {
 pub struct Saved {
     /// Who it speaks for.
     pub identity: Option<Identity>,
-    /// Its duty to the watchdog.
-    pub dog: SavedWatchdog,
+    /// The state of its watchdog.
+    #[serde(rename = "dog")]
+    pub watchdog: SavedWatchdog,
     /// Each guardian set that the Lease may name.
     pub sets: Vec<Guardians>,
     /// When the permit began.
-    pub basis: Option<Time>,
+    #[serde(rename = "basis")]
+    pub permit_start: Option<Time>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -93,7 +95,7 @@ enum Save {
 }
 
 #[derive(Default)]
-struct Rehearsal {
+struct Observation {
     running: bool,
     /// When a permit last ran out, or a watchdog would have.
     lapsed: Option<Time>,
@@ -105,20 +107,20 @@ impl Keeper {
         Self {
             session,
             identity: saved.identity,
-            permit: Permit::new(saved.sets, saved.basis),
-            dog: Dog::new(saved.dog),
+            permit: Permit::new(saved.sets, saved.permit_start),
+            watchdog: Watchdog::new(saved.watchdog),
             wards: Wards::new(now),
             queries: Queries::default(),
-            plea: None,
-            rehearsal: Rehearsal::default(),
+            request: None,
+            observation: Observation::default(),
             serial: Time(0),
             next_beat: now,
             beaten: false,
-            leaving: None,
-            reliant_until: now,
+            terminating: None,
+            relying_until: now,
             now,
             save: Save::Done,
-            saved_basis: saved.basis,
+            saved_permit_start: saved.permit_start,
             outbox: VecDeque::new(),
         }
     }
@@ -136,25 +138,31 @@ impl Keeper {
     }
 
     fn next_action(&mut self, now: Time) -> Option<Action> {
-        if self.dog.take_reset(now, self.permit_end()) {
+        if self.watchdog.take_reset(now, self.permit_end()) {
             return Some(Action::Reset);
         }
-        // A change of duty is saved before it is acted on, so that a successor knows the device's state.
-        if self.dog.take_changed() || self.save == Save::Due {
+        // A change of watchdog state is saved before it is acted on, so that a successor knows the device's state.
+        if self.watchdog.take_changed() || self.save == Save::Due {
             self.save = Save::Due;
-            let (identity, sets, basis) = (self.identity.clone(), self.permit.sets().to_vec(), self.permit.basis());
-            return Some(Action::Save(Box::new(Saved { identity, dog: self.dog.state().clone(), sets, basis })));
+            let (identity, sets, permit_start) =
+                (self.identity.clone(), self.permit.sets().to_vec(), self.permit.permit_start());
+            return Some(Action::Save(Box::new(Saved {
+                identity,
+                watchdog: self.watchdog.saved().clone(),
+                sets,
+                permit_start,
+            })));
         }
-        if let Some(op) = self.dog.next_op(now, self.permit_end()) {
-            return Some(Action::Dog(op));
+        if let Some(op) = self.watchdog.next_op(now, self.permit_end()) {
+            return Some(Action::Watchdog(op));
         }
         if let Some((to, message)) = self.outbox.pop_front() {
             return Some(Action::Send(to, message));
         }
-        let basis = self.permit.basis().filter(|_| self.dog.duty() == WatchdogState::Armed);
-        let basis = basis.filter(|_| basis > self.saved_basis)?;
-        self.saved_basis = Some(basis);
-        Some(Action::SaveBasis(basis))
+        let permit_start = self.permit.permit_start().filter(|_| self.watchdog.state() == WatchdogState::Armed);
+        let permit_start = permit_start.filter(|_| permit_start > self.saved_permit_start)?;
+        self.saved_permit_start = Some(permit_start);
+        Some(Action::SavePermitStart(permit_start))
     }
 
     /// When to poll again if nothing arrives. After a slow round, that is past.
@@ -162,17 +170,22 @@ impl Keeper {
         self.next_beat
     }
 
-    /// Takes the result of an [`Action::Dog`].
-    pub fn dog_done(&mut self, result: WatchdogResult) {
-        self.dog.done(result);
+    /// Takes the result of an [`Action::Watchdog`].
+    pub fn watchdog_done(&mut self, result: WatchdogResult) {
+        self.watchdog.done(result);
     }
 
     /// Takes the result of an [`Action::Save`].
     pub fn save_done(&mut self, saved: bool) {
         self.save = if saved { Save::Done } else { Save::Failed };
         if !saved {
-            self.dog.abandon_start();
+            self.watchdog.abandon_start();
         }
+    }
+
+    /// Asks for another [`Action::Save`], because something that the driver saves with it has changed.
+    pub fn save_again(&mut self) {
+        self.save = Save::Due;
     }
 
     /// Takes an authenticated packet. One that is refused has changed nothing.
@@ -207,10 +220,10 @@ impl Keeper {
                 self.send_heartbeats(now, Some(&message.guardian));
             }
             Body::Promise { path, load, grant } => {
-                let enlisted = self.permit.promise(now, &message, path, load)?;
+                let selected = self.permit.promise(now, &message, path, load)?;
                 self.extend_by_promises();
-                if let Some((plea, _)) = self.plea.filter(|(plea, _)| enlisted && grant == Some(plea.id)) {
-                    self.dog.halt(Halt::Granted(plea.ground));
+                if let Some((request, _)) = self.request.filter(|(request, _)| selected && grant == Some(request.id)) {
+                    self.watchdog.halt(Halt::Granted(request.reason));
                 }
             }
             Body::Answer { silence } => self.queries.answered(now, &message, silence)?,
@@ -218,36 +231,38 @@ impl Keeper {
         Ok(())
     }
 
-    /// Takes an order. Its effect shows in the report once [`Self::poll`] has nothing more to do.
-    pub fn obey(&mut self, now: Time, order: Order) {
+    /// Takes a command. Its effect shows in the report once [`Self::poll`] has nothing more to do.
+    pub fn execute(&mut self, now: Time, command: Command) {
         self.advance(now);
-        match order {
-            Order::Report => {}
+        match command {
+            Command::Report => {}
             // An armed keeper stays the ward that its Lease names, and only that Lease can release it.
-            Order::Identify(Identity { ward, .. }) | Order::Lease { ward, .. }
-                if self.duty().is_bound() && self.identity.as_ref().is_some_and(|me| me.ward != ward) => {}
-            Order::Identify(identity) => {
+            Command::Identify(Identity { ward, .. }) | Command::Lease { ward, .. }
+                if self.watchdog_state().is_bound() && self.identity.as_ref().is_some_and(|me| me.ward != ward) => {}
+            Command::Identify(identity) => {
                 self.identity = Some(identity);
                 self.save = Save::Due;
             }
-            Order::Lease { serial, .. } if serial <= self.serial => {}
-            Order::Lease { serial, step, .. } => {
+            Command::Lease { serial, .. } if serial <= self.serial => {}
+            Command::Lease { serial, step, .. } => {
                 self.serial = serial;
                 self.follow(now, step);
             }
-            Order::Try(candidates) => {
-                self.permit.try_out(candidates, now + Timing::PATIENT.heartbeat() * 5);
+            Command::Probe(candidates) => {
+                self.permit.probe(candidates, now + Timing::PATIENT.heartbeat() * 5);
                 self.next_beat = now;
             }
-            Order::Rely => {
-                if std::mem::replace(&mut self.reliant_until, now + PLEA_LIFE) <= now {
+            Command::RelyOnGuardians => {
+                if std::mem::replace(&mut self.relying_until, now + COMMAND_LIFE) <= now {
                     self.next_beat = now;
                 }
             }
-            Order::Plead(ground) => self.plead(now, ground),
-            Order::Withdraw(ground) => self.plea = self.plea.filter(|(plea, _)| plea.ground != ground),
-            Order::Grant { ward, plea } => self.wards.grant(&ward, plea),
-            Order::Query { ward, guardians } => {
+            Command::RequestFence(reason) => self.request_fence(now, reason),
+            Command::WithdrawRequest(reason) => {
+                self.request = self.request.filter(|(request, _)| request.reason != reason)
+            }
+            Command::Grant { ward, request } => self.wards.grant(&ward, request),
+            Command::Query { ward, guardians } => {
                 let own = self.identity.as_ref().map(|me| (&me.uid, self.wards.silence(now, &ward)));
                 self.queries.ask(now, self.session, ward, &guardians, own, &mut self.outbox);
             }
@@ -255,26 +270,27 @@ impl Keeper {
     }
 
     /// The process has been told to end. It arms no more, and feeds on until it is disarmed (rule 3).
-    pub fn leave(&mut self) {
-        self.leaving.get_or_insert(self.now);
-        self.wards.hear_out();
+    pub fn terminate(&mut self) {
+        self.terminating.get_or_insert(self.now);
+        self.wards.await_next_heartbeats();
     }
 
     /// Whether the process may end now. In an uninstall all keepers are told to at once, and a ward that is
     /// slow to disarm would lose both sources of its permit.
     pub fn may_end(&self) -> bool {
-        let relieved = |told: Time| self.now >= self.wards.needed_until.min(told + LONGEST_STAY);
-        self.leaving.is_some_and(relieved) && matches!(self.dog.duty(), WatchdogState::Idle | WatchdogState::Held)
+        let relieved = |logged: Time| self.now >= self.wards.needed_until.min(logged + LONGEST_STAY);
+        self.terminating.is_some_and(relieved)
+            && matches!(self.watchdog.state(), WatchdogState::Idle | WatchdogState::Held)
     }
 
     /// What it owes the watchdog.
-    pub fn duty(&self) -> WatchdogState {
-        self.dog.duty()
+    pub fn watchdog_state(&self) -> WatchdogState {
+        self.watchdog.state()
     }
 
     /// Whether it is armed, and lacks the permit to feed.
-    pub fn starving(&self, now: Time) -> bool {
-        self.dog.duty() == WatchdogState::Armed && !self.dog.may_feed(now, self.permit_end())
+    pub fn is_permit_running_out(&self, now: Time) -> bool {
+        self.watchdog.state() == WatchdogState::Armed && !self.watchdog.may_feed(now, self.permit_end())
     }
 
     /// Its state, for the agent.
@@ -283,19 +299,19 @@ impl Keeper {
             now,
             session: self.session,
             identity: self.identity.clone(),
-            duty: self.dog.duty(),
-            terms: self.dog.state().terms.clone(),
-            timing: self.dog.timing(),
-            fault: self.dog.fault().cloned(),
-            unstoppable: self.dog.unstoppable(),
+            watchdog: self.watchdog.state(),
+            params: self.watchdog.saved().params.clone(),
+            timing: self.watchdog.timing(),
+            fault: self.watchdog.fault().cloned(),
+            unstoppable: self.watchdog.unstoppable(),
             saved: self.save == Save::Done,
-            leaving: self.leaving.is_some(),
-            rehearsing: self.rehearsal.running,
-            lapsed: self.rehearsal.lapsed,
+            terminating: self.terminating.is_some(),
+            observing: self.observation.running,
+            lapsed: self.observation.lapsed,
             permit: self.permit_end(),
             promised: self.permit.promised(),
             sets: self.permit.sets().to_vec(),
-            plea: self.plea.map(|(plea, _)| plea),
+            request: self.request.map(|(request, _)| request),
             contacts: self.permit.contacts(),
             wards: self.wards.recent(now),
             queries: self.queries.recent(),
@@ -303,29 +319,29 @@ impl Keeper {
     }
 
     fn permit_end(&self) -> Option<Time> {
-        self.permit.basis().map(|basis| basis + self.dog.timing().permit())
+        self.permit.permit_start().map(|permit_start| permit_start + self.watchdog.timing().permit())
     }
 
     /// Applies what the passing of time alone decides, before any input can renew an old permit.
     fn advance(&mut self, now: Time) {
         self.now = now;
         let end = self.permit_end();
-        self.dog.advance(now, end);
-        self.plea = self.plea.filter(|(_, until)| now < *until);
-        if self.rehearsal.running {
+        self.watchdog.advance(now, end);
+        self.request = self.request.filter(|(_, until)| now < *until);
+        if self.observation.running {
             // An armed keeper feeds as it beats, so its watchdog would fire `W` after the last beat.
-            let timing = self.dog.timing();
+            let timing = self.watchdog.timing();
             let unfed = self.next_beat + timing.watchdog().saturating_sub(timing.heartbeat());
             let passed = [end, Some(unfed)].into_iter().flatten().find(|at| now > *at);
-            self.rehearsal.lapsed = passed.or(self.rehearsal.lapsed);
+            self.observation.lapsed = passed.or(self.observation.lapsed);
         }
     }
 
     fn beat(&mut self, now: Time) {
-        self.next_beat = now + self.dog.timing().heartbeat();
+        self.next_beat = now + self.watchdog.timing().heartbeat();
         self.beaten = true;
-        self.dog.beat();
-        self.permit.end_trial(now);
+        self.watchdog.beat();
+        self.permit.end_probe(now);
         self.queries.forget_old(now);
         // A halted node heartbeats on, so that it is not tainted if its watchdog fails to fire.
         self.send_heartbeats(now, None);
@@ -336,10 +352,10 @@ impl Keeper {
 
     fn send_heartbeats(&mut self, now: Time, only: Option<&super::ids::NodeUid>) {
         if let Some(me) = &self.identity {
-            let plea = self.plea.map(|(plea, _)| plea);
-            let reliant =
-                self.dog.duty() == WatchdogState::Armed && (now < self.reliant_until || self.leaving.is_some());
-            self.outbox.extend(self.permit.heartbeats(now, &me.ward, self.dog.timing(), (plea, reliant), only));
+            let request = self.request.map(|(request, _)| request);
+            let relying = self.watchdog.state() == WatchdogState::Armed
+                && (now < self.relying_until || self.terminating.is_some());
+            self.outbox.extend(self.permit.heartbeats(now, &me.ward, self.watchdog.timing(), (request, relying), only));
         }
     }
 
@@ -350,36 +366,38 @@ impl Keeper {
     }
 
     fn extend(&mut self, sent: Time) {
-        if !matches!(self.dog.duty(), WatchdogState::Halted(_)) {
+        if !matches!(self.watchdog.state(), WatchdogState::Halted(_)) {
             self.permit.extend(sent);
         }
     }
 
-    fn follow(&mut self, now: Time, step: Step) {
-        let heartbeat = self.dog.timing().heartbeat();
+    fn follow(&mut self, now: Time, step: LeaseStep) {
+        let heartbeat = self.watchdog.timing().heartbeat();
         let changed = match step {
-            Step::Arm(terms) => {
+            LeaseStep::Arm(params) => {
                 // A node arms only on a permit from its guardians (rule 3).
-                let permit = self.permit.promised().map(|sent| sent + terms.timing.permit());
-                if self.leaving.is_none() && permit.is_some_and(|end| now + terms.timing.watchdog() <= end) {
-                    self.rehearsal.running = false;
-                    self.dog.arm(terms);
+                let permit = self.permit.promised().map(|sent| sent + params.timing.permit());
+                if self.terminating.is_none() && permit.is_some_and(|end| now + params.timing.watchdog() <= end) {
+                    self.observation.running = false;
+                    self.watchdog.arm(params);
                 }
                 false
             }
-            Step::Propose(guardians) => self.dog.duty() == WatchdogState::Armed && self.permit.propose(guardians),
-            Step::Committed { sent, stance, guardians, timing } => {
-                self.rehearsal.running = stance == NodeMode::Rehearsing;
-                if stance != NodeMode::Armed {
-                    self.dog.release(timing);
+            LeaseStep::Propose(guardians) => {
+                self.watchdog.state() == WatchdogState::Armed && self.permit.propose(guardians)
+            }
+            LeaseStep::Committed { sent, mode, guardians, timing } => {
+                self.observation.running = mode == NodeMode::Observing;
+                if mode != NodeMode::Armed {
+                    self.watchdog.release(timing);
                 }
-                if stance != NodeMode::Unarmed {
+                if mode != NodeMode::Unarmed {
                     self.extend(sent.min(now));
                 }
                 self.permit.settle(guardians)
             }
-            Step::FoundFenced => {
-                self.dog.halt(Halt::Overdue);
+            LeaseStep::FoundFenced => {
+                self.watchdog.halt(Halt::Overdue);
                 false
             }
         };
@@ -388,18 +406,18 @@ impl Keeper {
             self.save = Save::Due;
         }
         // A beat that was set under a slower profile could come after the new timeout.
-        if changed || heartbeat != self.dog.timing().heartbeat() {
+        if changed || heartbeat != self.watchdog.timing().heartbeat() {
             self.next_beat = now;
         }
     }
 
-    fn plead(&mut self, now: Time, ground: FenceReason) {
-        let plea = match self.plea {
-            _ if self.dog.duty() != WatchdogState::Armed && !self.rehearsal.running => return,
-            Some((plea, _)) if plea.ground == ground => plea,
-            Some((plea, _)) if plea.ground == FenceReason::Operator => return,
-            _ => FenceRequest { id: now, ground },
+    fn request_fence(&mut self, now: Time, reason: FenceReason) {
+        let request = match self.request {
+            _ if self.watchdog.state() != WatchdogState::Armed && !self.observation.running => return,
+            Some((request, _)) if request.reason == reason => request,
+            Some((request, _)) if request.reason == FenceReason::Operator => return,
+            _ => FenceRequest { id: now, reason },
         };
-        self.plea = Some((plea, now + PLEA_LIFE));
+        self.request = Some((request, now + COMMAND_LIFE));
     }
 }

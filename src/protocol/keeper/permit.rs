@@ -5,20 +5,20 @@ use std::time::Duration;
 
 use arrayvec::ArrayVec;
 
-use super::super::choice::SHORTLIST;
-use super::super::command::GuardianStatus;
-use super::super::guardians::{Guardian, Guardians};
-use super::super::ids::{NodeName, NodeUid, Session, Ward};
-use super::super::message::{Body, FenceRequest, MOST_PATHS, Message, PacketRefusal};
-use super::super::time::{Time, Timing};
+use crate::protocol::choice::SHORTLIST;
+use crate::protocol::command::GuardianStatus;
+use crate::protocol::ids::{NodeName, NodeUid, Session, Ward};
+use crate::protocol::message::{Body, FenceRequest, MOST_PATHS, Message, PacketRefusal};
+use crate::protocol::quorum::{Guardian, Guardians};
+use crate::protocol::time::{Time, Timing};
 
 pub(super) struct Permit {
     /// Each set that the Lease may name: the committed one, and at most one proposed.
     sets: Vec<Guardians>,
     /// When the newest heartbeat or write that makes a permit was sent.
-    basis: Option<Time>,
-    trial: Vec<Guardian>,
-    trial_until: Time,
+    permit_start: Option<Time>,
+    probed: Vec<Guardian>,
+    probe_until: Time,
     peers: Vec<Peer>,
 }
 
@@ -26,7 +26,7 @@ struct Peer {
     name: NodeName,
     uid: NodeUid,
     addresses: ArrayVec<SocketAddr, MOST_PATHS>,
-    enlisted: bool,
+    selected: bool,
     session: Session,
     /// The newest stamp in any reply.
     replied: Option<Time>,
@@ -38,9 +38,9 @@ struct Peer {
 
 impl Peer {
     fn new(guardian: &Guardian) -> Self {
-        let (addresses, enlisted, session, replied, promised, round_trip, load) = Default::default();
+        let (addresses, selected, session, replied, promised, round_trip, load) = Default::default();
         let (name, uid) = (guardian.name.clone(), guardian.uid.clone());
-        Self { name, uid, addresses, enlisted, session, replied, promised, round_trip, load }
+        Self { name, uid, addresses, selected, session, replied, promised, round_trip, load }
     }
 
     fn promised(&self) -> Option<Time> {
@@ -49,8 +49,8 @@ impl Peer {
 }
 
 impl Permit {
-    pub fn new(sets: Vec<Guardians>, basis: Option<Time>) -> Self {
-        let mut permit = Self { sets, basis, trial: Vec::new(), trial_until: Time(0), peers: Vec::new() };
+    pub fn new(sets: Vec<Guardians>, permit_start: Option<Time>) -> Self {
+        let mut permit = Self { sets, permit_start, probed: Vec::new(), probe_until: Time(0), peers: Vec::new() };
         permit.align_peers();
         permit
     }
@@ -59,12 +59,12 @@ impl Permit {
         &self.sets
     }
 
-    pub fn basis(&self) -> Option<Time> {
-        self.basis
+    pub fn permit_start(&self) -> Option<Time> {
+        self.permit_start
     }
 
     pub fn extend(&mut self, sent: Time) {
-        self.basis = self.basis.max(Some(sent));
+        self.permit_start = self.permit_start.max(Some(sent));
     }
 
     /// When the newest heartbeat was sent that `P` of *every* set have answered.
@@ -93,15 +93,15 @@ impl Permit {
         new
     }
 
-    pub fn try_out(&mut self, mut candidates: Vec<Guardian>, until: Time) {
+    pub fn probe(&mut self, mut candidates: Vec<Guardian>, until: Time) {
         candidates.truncate(SHORTLIST);
-        (self.trial, self.trial_until) = (candidates, until);
+        (self.probed, self.probe_until) = (candidates, until);
         self.align_peers();
     }
 
-    pub fn end_trial(&mut self, now: Time) {
-        if !self.trial.is_empty() && now >= self.trial_until {
-            self.try_out(Vec::new(), now);
+    pub fn end_probe(&mut self, now: Time) {
+        if !self.probed.is_empty() && now >= self.probe_until {
+            self.probe(Vec::new(), now);
         }
     }
 
@@ -111,13 +111,13 @@ impl Permit {
         now: Time,
         ward: &'a Ward,
         timing: Timing,
-        (plea, reliant): (Option<FenceRequest>, bool),
+        (request, relying): (Option<FenceRequest>, bool),
         only: Option<&'a NodeUid>,
     ) -> impl Iterator<Item = (SocketAddr, Message)> + 'a {
         self.peers.iter().filter(move |peer| only.is_none_or(|uid| peer.uid == *uid)).flat_map(move |peer| {
             (0..).zip(&peer.addresses).map(move |(path, address)| {
                 let body =
-                    Body::Heartbeat { path, every_ms: timing.heartbeat_ms, enlisted: peer.enlisted, reliant, plea };
+                    Body::Heartbeat { path, every_ms: timing.heartbeat_ms, selected: peer.selected, relying, request };
                 let (ward, guardian) = (ward.clone(), peer.uid.clone());
                 (*address, Message { ward, guardian, stamp: now, session: peer.session, body })
             })
@@ -145,7 +145,7 @@ impl Permit {
         }
         peer.promised[usize::from(path)] = stamp;
         peer.replied = peer.replied.max(stamp);
-        Ok(peer.enlisted)
+        Ok(peer.selected)
     }
 
     pub fn contacts(&self) -> Vec<GuardianStatus> {
@@ -167,16 +167,16 @@ impl Permit {
     fn align_peers(&mut self) {
         for peer in &mut self.peers {
             peer.addresses.clear();
-            peer.enlisted = false;
+            peer.selected = false;
         }
         let guardians = self.sets.iter().flat_map(|set| set.iter()).map(|guardian| (guardian, true));
-        for (guardian, enlisted) in guardians.chain(self.trial.iter().map(|candidate| (candidate, false))) {
+        for (guardian, selected) in guardians.chain(self.probed.iter().map(|candidate| (candidate, false))) {
             let index = self.peers.iter().position(|peer| peer.uid == guardian.uid).unwrap_or_else(|| {
                 self.peers.push(Peer::new(guardian));
                 self.peers.len() - 1
             });
             let peer = &mut self.peers[index];
-            peer.enlisted |= enlisted;
+            peer.selected |= selected;
             for address in guardian.addresses.iter() {
                 if !peer.addresses.contains(address) && !peer.addresses.is_full() {
                     peer.addresses.push(*address);

@@ -4,11 +4,11 @@ use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use super::super::command::{Answer, SentQuery};
-use super::super::guardians::Guardians;
-use super::super::ids::{NodeUid, Session, Ward};
-use super::super::message::{Body, Message, PacketRefusal};
-use super::super::time::Time;
+use crate::protocol::command::{Answer, SentQuery};
+use crate::protocol::ids::{NodeUid, Session, Ward};
+use crate::protocol::message::{Body, Message, PacketRefusal};
+use crate::protocol::quorum::Guardians;
+use crate::protocol::time::Time;
 
 /// How long a query takes answers.
 const OPEN_FOR: Duration = Duration::from_secs(5);
@@ -37,31 +37,27 @@ impl Queries {
                 Message { ward: ward.clone(), guardian: guardian.uid.clone(), stamp: now, session, body: Body::Query };
             outbox.extend(guardian.addresses.iter().map(|address| (*address, query.clone())));
         }
-        self.0.retain(|(inquiry, _)| inquiry.ward != ward);
+        self.0.retain(|(query, _)| query.ward != ward);
         self.0.push((SentQuery { ward, sent: now, answers }, guardians.clone()));
     }
 
     pub fn answered(&mut self, now: Time, message: &Message, silence: Duration) -> Result<(), PacketRefusal> {
-        let asked = |(inquiry, guardians): &&mut (SentQuery, Guardians)| {
-            inquiry.ward == message.ward && inquiry.sent == message.stamp && guardians.includes(&message.guardian)
+        let asked = |(query, guardians): &&mut (SentQuery, Guardians)| {
+            query.ward == message.ward && query.sent == message.stamp && guardians.includes(&message.guardian)
         };
-        let (inquiry, _) = self.0.iter_mut().find(asked).ok_or(PacketRefusal::Stray)?;
-        if inquiry.answers.iter().any(|answer| answer.guardian == message.guardian) {
+        let (query, _) = self.0.iter_mut().find(asked).ok_or(PacketRefusal::Stray)?;
+        if query.answers.iter().any(|answer| answer.guardian == message.guardian) {
             return Err(PacketRefusal::Replayed);
         }
-        inquiry.answers.push(Answer {
-            guardian: message.guardian.clone(),
-            silence,
-            round_trip: now.since(inquiry.sent),
-        });
+        query.answers.push(Answer { guardian: message.guardian.clone(), silence, round_trip: now.since(query.sent) });
         Ok(())
     }
 
     pub fn forget_old(&mut self, now: Time) {
-        self.0.retain(|(inquiry, _)| now.since(inquiry.sent) < OPEN_FOR);
+        self.0.retain(|(query, _)| now.since(query.sent) < OPEN_FOR);
     }
 
     pub fn recent(&self) -> Vec<SentQuery> {
-        self.0.iter().map(|(inquiry, _)| inquiry.clone()).collect()
+        self.0.iter().map(|(query, _)| query.clone()).collect()
     }
 }

@@ -1,8 +1,8 @@
 //! What the simulator's machines never do: change their name, or take long over a feed.
 
-use super::super::guardians::Guardian;
-use super::super::ids::Ward;
 use super::*;
+use crate::protocol::ids::Ward;
+use crate::protocol::quorum::Guardian;
 
 fn ward(name: &str) -> Ward {
     Ward { name: name.into(), boot: "b1".into() }
@@ -13,14 +13,14 @@ fn armed() -> Keeper {
     let guardian = Guardian { name: "n2".into(), uid: "u2".into(), addresses: [([127, 0, 0, 1], 1).into()].into() };
     let saved = Saved {
         identity: Some(Identity { ward: ward("n1"), uid: "u1".into() }),
-        dog: SavedWatchdog {
-            duty: WatchdogState::Armed,
-            terms: None,
-            device: Some("/dog".into()),
+        watchdog: SavedWatchdog {
+            state: WatchdogState::Armed,
+            params: None,
+            device: Some("/dev/watchdog".into()),
             timing: Timing::FAST,
         },
         sets: vec![vec![guardian].into()],
-        basis: Some(Time(0)),
+        permit_start: Some(Time(0)),
     };
     Keeper::new(Time(0), Session(1), saved)
 }
@@ -30,9 +30,9 @@ fn round(keeper: &mut Keeper, now: &mut Time, delay: Duration) -> (usize, usize)
     let (mut feeds, mut packets) = (0, 0);
     while let Some(action) = keeper.poll(*now) {
         match action {
-            Action::Dog(op) => {
+            Action::Watchdog(op) => {
                 (*now, feeds) = (*now + delay, feeds + usize::from(op == WatchdogOp::Feed));
-                keeper.dog_done(match op {
+                keeper.watchdog_done(match op {
                     WatchdogOp::Open(_) => WatchdogResult::Opened { unstoppable: false },
                     WatchdogOp::SetTimeout(timeout) => WatchdogResult::TimeoutSet(timeout),
                     WatchdogOp::Feed => WatchdogResult::Fed,
@@ -41,7 +41,7 @@ fn round(keeper: &mut Keeper, now: &mut Time, delay: Duration) -> (usize, usize)
             }
             Action::Save(_) => keeper.save_done(true),
             Action::Send(..) => packets += 1,
-            Action::SaveBasis(_) | Action::Reset => {}
+            Action::SavePermitStart(_) | Action::Reset => {}
         }
     }
     (feeds, packets)
@@ -49,13 +49,17 @@ fn round(keeper: &mut Keeper, now: &mut Time, delay: Duration) -> (usize, usize)
 
 #[test]
 fn only_its_own_lease_releases_an_armed_keeper() {
-    for (name, duty, packets) in [("renamed", WatchdogState::Armed, 1), ("n1", WatchdogState::Idle, 0)] {
+    for (name, state, packets) in [("renamed", WatchdogState::Armed, 1), ("n1", WatchdogState::Idle, 0)] {
         let (mut keeper, mut now) = (armed(), Time(1));
-        let (stance, guardians) = (NodeMode::Unarmed, Guardians::default());
-        let step = Step::Committed { sent: now, stance, guardians, timing: Timing::FAST };
-        keeper.obey(now, Order::Identify(Identity { ward: ward(name), uid: "u1".into() }));
-        keeper.obey(now, Order::Lease { ward: ward(name), serial: now, step });
-        assert_eq!((round(&mut keeper, &mut now, Duration::ZERO).1, keeper.duty()), (packets, duty), "{name}");
+        let (mode, guardians) = (NodeMode::Unarmed, Guardians::default());
+        let step = LeaseStep::Committed { sent: now, mode, guardians, timing: Timing::FAST };
+        keeper.execute(now, Command::Identify(Identity { ward: ward(name), uid: "u1".into() }));
+        keeper.execute(now, Command::Lease { ward: ward(name), serial: now, step });
+        assert_eq!(
+            (round(&mut keeper, &mut now, Duration::ZERO).1, keeper.watchdog_state()),
+            (packets, state),
+            "{name}"
+        );
     }
 }
 

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use super::super::command::WardStatus;
-use super::super::ids::Ward;
-use super::super::message::{Body, MOST_PATHS, Message, PacketRefusal};
-use super::super::time::Time;
+use crate::protocol::command::WardStatus;
+use crate::protocol::ids::Ward;
+use crate::protocol::message::{Body, MOST_PATHS, Message, PacketRefusal};
+use crate::protocol::time::Time;
 
 /// The most wards that are remembered.
 pub(super) const MOST_WARDS: usize = 512;
@@ -35,29 +35,29 @@ impl Wards {
 
     /// Ends the silence about a heartbeat's ward, and gives the promise to send.
     pub fn answer(&mut self, now: Time, message: &Message) -> Result<Body, PacketRefusal> {
-        let Body::Heartbeat { path, every_ms, enlisted, reliant, plea } = message.body else {
+        let Body::Heartbeat { path, every_ms, selected, relying, request } = message.body else {
             return Err(PacketRefusal::Malformed);
         };
         let lane = Some(usize::from(path)).filter(|lane| *lane < MOST_PATHS).ok_or(PacketRefusal::Malformed)?;
         let every = Duration::from_millis(every_ms.into());
-        let heard = WardStatus { ward: message.ward.clone(), answered: now, every, enlisted, plea };
+        let heard = WardStatus { ward: message.ward.clone(), answered: now, every, selected, request };
         let index = self.position(&message.ward).unwrap_or_else(|| self.admit(heard.clone()));
         let entry = &mut self.entries[index];
         let stamp = Some(message.stamp);
         if stamp <= entry.stamps[lane] {
             return Err(PacketRefusal::Replayed);
         }
-        // A heartbeat that was overtaken on another path is answered, but its plea is old news.
+        // A heartbeat that was overtaken on another path is answered, but its fence request is old news.
         if entry.stamps.iter().all(|newest| stamp >= *newest) {
             entry.heard = heard;
         }
         entry.heard.answered = now;
-        if enlisted && reliant {
+        if selected && relying {
             self.needed_until = self.needed_until.max(now + every * 10);
         }
         entry.stamps[lane] = stamp;
         let grant = entry.granted;
-        let serving = |heard: &&WardStatus| heard.enlisted && now.since(heard.answered) < heard.every * 4;
+        let serving = |heard: &&WardStatus| heard.selected && now.since(heard.answered) < heard.every * 4;
         let load = self.entries.iter().map(|entry| &entry.heard).filter(serving).count() as u16;
         Ok(Body::Promise { path, load, grant })
     }
@@ -68,14 +68,14 @@ impl Wards {
     }
 
     /// Stays for each ward's next heartbeats: one that was told to end at the same moment has yet to say so.
-    pub fn hear_out(&mut self) {
-        let enlisted = self.entries.iter().map(|entry| &entry.heard).filter(|heard| heard.enlisted);
-        self.needed_until = enlisted.map(|heard| heard.answered + heard.every * 3).fold(self.needed_until, Time::max);
+    pub fn await_next_heartbeats(&mut self) {
+        let selected = self.entries.iter().map(|entry| &entry.heard).filter(|heard| heard.selected);
+        self.needed_until = selected.map(|heard| heard.answered + heard.every * 3).fold(self.needed_until, Time::max);
     }
 
-    pub fn grant(&mut self, ward: &Ward, plea: Time) {
+    pub fn grant(&mut self, ward: &Ward, request: Time) {
         if let Some(index) = self.position(ward) {
-            self.entries[index].granted = Some(plea);
+            self.entries[index].granted = Some(request);
         }
     }
 

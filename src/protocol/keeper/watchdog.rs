@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::super::command::{ArmParams, Halt, WatchdogFault, WatchdogFaultKind, WatchdogState};
-use super::super::time::{Time, Timing};
+use crate::protocol::command::{ArmParams, Halt, WatchdogFault, WatchdogFaultKind, WatchdogState};
+use crate::protocol::time::{Time, Timing};
 
 /// One use of the watchdog. Every one of them feeds it, if it succeeds.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -45,10 +45,12 @@ pub enum WatchdogResult {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SavedWatchdog {
     /// What the keeper owes it.
-    pub duty: WatchdogState,
+    #[serde(rename = "duty")]
+    pub state: WatchdogState,
     /// What the current or last arming asked for.
-    pub terms: Option<ArmParams>,
-    /// The device that may be running. One that cannot be stopped stays, whatever new terms say.
+    #[serde(rename = "terms")]
+    pub params: Option<ArmParams>,
+    /// The device that may be running. One that cannot be stopped stays, whatever new parameters say.
     pub device: Option<Arc<str>>,
     /// The timing in force.
     pub timing: Timing,
@@ -56,20 +58,20 @@ pub struct SavedWatchdog {
 
 impl Default for SavedWatchdog {
     fn default() -> Self {
-        Self { duty: WatchdogState::Idle, terms: None, device: None, timing: Timing::DEFAULT }
+        Self { state: WatchdogState::Idle, params: None, device: None, timing: Timing::DEFAULT }
     }
 }
 
-pub(super) struct Dog {
-    state: SavedWatchdog,
+pub(super) struct Watchdog {
+    saved: SavedWatchdog,
     changed: bool,
     handle: Handle,
     unstoppable: bool,
     fault: Option<WatchdogFault>,
     /// A heartbeat has passed since the last feed.
-    hungry: bool,
+    feed_due: bool,
     /// An operation has failed since the last heartbeat.
-    resting: bool,
+    backing_off: bool,
     reset_tried: bool,
 }
 
@@ -77,30 +79,39 @@ pub(super) struct Dog {
 enum Handle {
     Closed,
     Open,
-    /// Open, with the timeout that the duty calls for.
+    /// Open, with the timeout that the state calls for.
     Timed,
 }
 
-impl Dog {
-    pub fn new(mut state: SavedWatchdog) -> Self {
+impl Watchdog {
+    pub fn new(mut saved: SavedWatchdog) -> Self {
         // A keeper that died while starting never reported `Armed`, so none was sent.
-        if state.duty == WatchdogState::Starting {
-            state.duty = WatchdogState::Stopping;
+        if saved.state == WatchdogState::Starting {
+            saved.state = WatchdogState::Stopping;
         }
-        let (changed, unstoppable, resting, reset_tried) = Default::default();
-        Self { state, changed, handle: Handle::Closed, unstoppable, fault: None, hungry: true, resting, reset_tried }
+        let (changed, unstoppable, backing_off, reset_tried) = Default::default();
+        Self {
+            saved,
+            changed,
+            handle: Handle::Closed,
+            unstoppable,
+            fault: None,
+            feed_due: true,
+            backing_off,
+            reset_tried,
+        }
     }
 
-    pub fn state(&self) -> &SavedWatchdog {
-        &self.state
+    pub fn saved(&self) -> &SavedWatchdog {
+        &self.saved
     }
 
-    pub fn duty(&self) -> WatchdogState {
-        self.state.duty
+    pub fn state(&self) -> WatchdogState {
+        self.saved.state
     }
 
     pub fn timing(&self) -> Timing {
-        self.state.timing
+        self.saved.timing
     }
 
     pub fn fault(&self) -> Option<&WatchdogFault> {
@@ -125,7 +136,7 @@ impl Dog {
     }
 
     pub fn advance(&mut self, now: Time, permit: Option<Time>) {
-        match self.duty() {
+        match self.state() {
             WatchdogState::Armed if self.overdue(now, permit) => self.halt(Halt::Overdue),
             WatchdogState::Starting if !self.may_feed(now, permit) => self.abandon_start(),
             _ => {}
@@ -133,12 +144,12 @@ impl Dog {
     }
 
     pub fn beat(&mut self) {
-        (self.hungry, self.resting, self.reset_tried) = (true, false, false);
+        (self.feed_due, self.backing_off, self.reset_tried) = (true, false, false);
     }
 
     /// True once a heartbeat while the node runs on past its time.
     pub fn take_reset(&mut self, now: Time, permit: Option<Time>) -> bool {
-        let due = match self.duty() {
+        let due = match self.state() {
             WatchdogState::Halted(Halt::Overdue) => true,
             WatchdogState::Halted(Halt::Granted(_)) => self.overdue(now, permit),
             _ => false,
@@ -147,9 +158,9 @@ impl Dog {
     }
 
     pub fn next_op(&self, now: Time, permit: Option<Time>) -> Option<WatchdogOp> {
-        let open = || self.state.device.clone().map(WatchdogOp::Open);
-        match (self.duty(), self.handle) {
-            _ if self.resting => None,
+        let open = || self.saved.device.clone().map(WatchdogOp::Open);
+        match (self.state(), self.handle) {
+            _ if self.backing_off => None,
             (WatchdogState::Idle | WatchdogState::Halted(_), _) => None,
             (WatchdogState::Starting | WatchdogState::Armed, _) if !self.may_feed(now, permit) => None,
             (_, Handle::Closed) => open(),
@@ -157,7 +168,7 @@ impl Dog {
                 Some(WatchdogOp::SetTimeout(self.timing().watchdog()))
             }
             (WatchdogState::Stopping, _) | (WatchdogState::Held, Handle::Open) => Some(WatchdogOp::Stop),
-            (_, Handle::Timed) => self.hungry.then_some(WatchdogOp::Feed),
+            (_, Handle::Timed) => self.feed_due.then_some(WatchdogOp::Feed),
         }
     }
 
@@ -165,7 +176,7 @@ impl Dog {
         match result {
             WatchdogResult::Opened { unstoppable } => (self.handle, self.unstoppable) = (Handle::Open, unstoppable),
             WatchdogResult::TimeoutSet(actual) => self.timeout_set(actual),
-            WatchdogResult::Fed => self.hungry = false,
+            WatchdogResult::Fed => self.feed_due = false,
             WatchdogResult::Stopped => {
                 self.handle = Handle::Closed;
                 self.enter(WatchdogState::Idle);
@@ -179,7 +190,7 @@ impl Dog {
     }
 
     fn timeout_set(&mut self, actual: Duration) {
-        let timing = match self.duty() {
+        let timing = match self.state() {
             WatchdogState::Starting => self.timing().on_device(actual),
             // The Lease names `W` already, so a restarted keeper must get the same again.
             _ => Some(self.timing()).filter(|timing| actual == timing.watchdog()),
@@ -188,37 +199,37 @@ impl Dog {
             let message = format!("the watchdog set its timeout to {actual:?}, which does not fit the profile");
             return self.failed(WatchdogFault { kind: WatchdogFaultKind::Unusable, message });
         };
-        (self.state.timing, self.handle, self.hungry, self.fault) = (timing, Handle::Timed, false, None);
+        (self.saved.timing, self.handle, self.feed_due, self.fault) = (timing, Handle::Timed, false, None);
         self.enter(WatchdogState::Armed);
     }
 
     fn failed(&mut self, fault: WatchdogFault) {
-        match (self.duty(), self.handle) {
+        match (self.state(), self.handle) {
             (WatchdogState::Starting, Handle::Open | Handle::Timed) => self.enter(WatchdogState::Stopping),
             // A device that is gone, or that someone else holds, is not this keeper's to stop.
             (WatchdogState::Starting | WatchdogState::Stopping | WatchdogState::Held, Handle::Closed) => {
                 self.enter(WatchdogState::Idle)
             }
-            _ => self.resting = true,
+            _ => self.backing_off = true,
         }
         self.fault = Some(fault);
     }
 
-    pub fn arm(&mut self, terms: ArmParams) {
-        match self.duty() {
-            WatchdogState::Idle => self.state.device = Some(terms.device.clone()),
+    pub fn arm(&mut self, params: ArmParams) {
+        match self.state() {
+            WatchdogState::Idle => self.saved.device = Some(params.device.clone()),
             WatchdogState::Held if self.handle != Handle::Closed => self.handle = Handle::Open,
             _ => return,
         }
-        self.state.timing = terms.timing;
-        self.state.terms = Some(terms);
-        (self.fault, self.resting) = (None, false);
+        self.saved.timing = params.timing;
+        self.saved.params = Some(params);
+        (self.fault, self.backing_off) = (None, false);
         self.enter(WatchdogState::Starting);
     }
 
     /// Gives up an arming that has not been reported yet.
     pub fn abandon_start(&mut self) {
-        if self.duty() == WatchdogState::Starting {
+        if self.state() == WatchdogState::Starting {
             self.enter(if self.handle == Handle::Closed { WatchdogState::Idle } else { WatchdogState::Stopping });
         }
     }
@@ -226,22 +237,22 @@ impl Dog {
     /// The Lease is not `Armed`, and no write in flight can make it so.
     pub fn release(&mut self, timing: Timing) {
         self.abandon_start();
-        match self.duty() {
+        match self.state() {
             WatchdogState::Halted(_) => return,
             WatchdogState::Armed => self.enter(WatchdogState::Stopping),
             _ => {}
         }
-        self.resting = false;
-        self.changed |= std::mem::replace(&mut self.state.timing, timing) != timing;
+        self.backing_off = false;
+        self.changed |= std::mem::replace(&mut self.saved.timing, timing) != timing;
     }
 
     pub fn halt(&mut self, why: Halt) {
-        if self.duty() == WatchdogState::Armed {
+        if self.state() == WatchdogState::Armed {
             self.enter(WatchdogState::Halted(why));
         }
     }
 
-    fn enter(&mut self, duty: WatchdogState) {
-        self.changed |= std::mem::replace(&mut self.state.duty, duty) != duty;
+    fn enter(&mut self, state: WatchdogState) {
+        self.changed |= std::mem::replace(&mut self.saved.state, state) != state;
     }
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use belay::protocol::ids::{Session, Ward};
 use belay::protocol::message::{Body, Message};
 use belay::protocol::time::Time;
-use belay::protocol::wire::{Key, seal};
+use belay::protocol::wire::{Key, encode};
 
 use super::rig::{LONG_ENOUGH, Rig, armed, assert_says, text};
 use lab::{CONTROL_PLANE, Kind, NAMESPACE, Traffic, eventually, secs};
@@ -106,9 +106,9 @@ fn a_flood_costs_no_permit() {
     let key: k8s_openapi::ByteString = serde_json::from_value(secret["data"]["key"].clone()).unwrap();
     let (ward, guardian) =
         (Ward { name: "n9".into(), boot: "b1".into() }, text(&rig.record("n1")["nodeUID"]).as_str().into());
-    let body = Body::Heartbeat { path: 0, every_ms: 100, enlisted: true, reliant: false, plea: None };
+    let body = Body::Heartbeat { path: 0, every_ms: 100, selected: true, relying: false, request: None };
     let replay = Message { ward, guardian, stamp: Time(1), session: Session(1), body };
-    let replay = seal(&replay, &[Key::from_secret(&key.0)]).unwrap();
+    let replay = encode(&replay, &[Key::from_secret(&key.0)]).unwrap();
     // With the API out of the way, only packets can keep the permits running.
     rig.api_server().freeze();
     let targets: Vec<_> = rig.nodes().iter().map(|node| (node.ip(), 9757)).collect();

@@ -3,21 +3,26 @@
 //!
 //! A boot that is over never runs again, so what holds when a taint is placed holds at every later step.
 
-mod rest;
+mod convergence;
+mod keys;
 mod source;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-pub use self::rest::{Depth, unrest};
+pub use self::convergence::{Depth, converged};
 use crate::protocol::budget::{Budget, Slot};
 use crate::protocol::ids::{BootId, NodeUid};
 use crate::protocol::message::FenceReason;
 use crate::protocol::node::{Edit, Taint};
 use crate::protocol::record::{Record, State as Lease};
-use crate::world::{LONG_PAUSE, MS, Nanos, Pod, State, index};
+use crate::world::{KeySet, LONG_PAUSE, MS, Nanos, Pod, SEC, State, index};
 
 /// How the checker's panics begin, which tells them from a scenario's own assertions.
 pub const VERDICT: &str = "the checker objects";
+
+/// Two seconds and a minute and a half, on the fastest clock.
+const HEAD_START: Nanos = 1_980 * MS;
+const LONGEST_STAY: Nanos = 89 * SEC;
 
 /// What is about to happen.
 pub enum Fact<'a> {
@@ -35,7 +40,13 @@ pub enum Fact<'a> {
         node: usize,
         pod: &'a Pod,
     },
-    LedgerWrite(&'a [Slot]),
+    TolerantPodDeleted(usize),
+    /// A keeper gives up its older keys.
+    KeysDropped {
+        node: usize,
+        kept: KeySet,
+    },
+    BudgetWrite(&'a [Slot]),
     WatchdogStarts(usize),
     WatchdogStops(usize),
     KeeperEnds(usize),
@@ -52,6 +63,8 @@ pub struct Checker {
     away: BTreeSet<usize>,
     /// When each node last wrote its own Lease, and at how many heartbeats in a row it has.
     writes: BTreeMap<usize, (Nanos, u32)>,
+    /// Since when each Lease has had its state and its guardians.
+    unchanged_since: BTreeMap<usize, Nanos>,
 }
 
 macro_rules! require {
@@ -69,12 +82,12 @@ pub fn object(truth: &State, objection: &str) -> ! {
 
 impl Checker {
     pub fn judge(&mut self, truth: &State, fact: Fact) {
-        if let Err(objection) = self.weigh(truth, fact) {
+        if let Err(objection) = self.evaluate(truth, fact) {
             object(truth, &objection);
         }
     }
 
-    fn weigh(&mut self, truth: &State, fact: Fact) -> Result<(), String> {
+    fn evaluate(&mut self, truth: &State, fact: Fact) -> Result<(), String> {
         match fact {
             Fact::LeaseWrite { by, node, new } => self.lease_write(truth, by, node, new)?,
             Fact::NodeEdit { node, edit: Edit::Taint(boot), .. } => self.taint(truth, node, boot)?,
@@ -91,14 +104,27 @@ impl Checker {
                 let runs = pod.started_by.as_ref().is_some_and(|boot| truth.hosts[node].runs(boot));
                 require!(!runs, "a pod is force-deleted while it runs on n{node}");
                 require!(truth.api.tainted(node), "a pod of n{node} is force-deleted with no taint");
+                let early = pod.keeps_name() && !pod.marked && truth.now < truth.api.entries[node].tainted + HEAD_START;
+                require!(!early, "a pod of n{node} is force-deleted before Kubernetes had time to mark it");
             }
-            Fact::LedgerWrite(slots) => ledger_write(truth, slots)?,
+            Fact::TolerantPodDeleted(node) => {
+                return Err(format!("a pod of n{node} that tolerates the taint is deleted"));
+            }
+            Fact::KeysDropped { node, kept } => keys::dropped(truth, &self.unchanged_since, node, kept)?,
+            Fact::BudgetWrite(slots) => budget_write(truth, slots)?,
             Fact::WatchdogStarts(node) => {
                 require!(truth.hosts[node].boot.left_observe_mode, "n{node} starts its watchdog in observe mode")
             }
             Fact::WatchdogStops(node) | Fact::KeeperEnds(node) => {
                 let armed = |record: &Record| record.state == Lease::Armed && truth.hosts[node].runs(&record.boot);
                 require!(!truth.api.record(node).is_some_and(armed), "n{node} gives up its watchdog while Armed");
+                if let (Fact::KeeperEnds(_), Some(run)) = (fact, &truth.hosts[node].boot.keeper) {
+                    let waited = run.told_to_end.is_some_and(|told| truth.now >= told + LONGEST_STAY);
+                    require!(
+                        truth.now >= run.relied_on_until || waited,
+                        "the keeper of n{node} ends while a ward relies on it"
+                    );
+                }
             }
             Fact::Resets(node) => self.reset(truth, node)?,
             Fact::NodeChanged(node) => {
@@ -124,6 +150,9 @@ impl Checker {
             (*last, *streak) = (truth.now, if truth.now - *last < beat * 3 / 2 { *streak + 1 } else { 0 });
             require!(*streak < 30, "n{node} writes its Lease at every heartbeat");
         }
+        if old.is_none_or(|old| old.state != new.state || old.guardians != new.guardians) {
+            self.unchanged_since.insert(node, truth.now);
+        }
         match new.state {
             Lease::Fenced => {
                 require!(!host.runs(&new.boot), "{} is Fenced while it runs", new.boot);
@@ -132,7 +161,7 @@ impl Checker {
                 self.fenced.insert(new.boot.clone(), new.uid.clone());
             }
             Lease::Armed if host.runs(&new.boot) => {
-                require!(host.boot.dog.deadline.is_some(), "n{node} is Armed and its watchdog does not run");
+                require!(host.boot.watchdog.deadline.is_some(), "n{node} is Armed and its watchdog does not run");
                 require!(host.boot.promised && !new.guardians.is_empty(), "n{node} is Armed with no guardian");
                 require!(!truth.api.tainted(node), "n{node} is Armed while it is tainted");
             }
@@ -158,9 +187,9 @@ impl Checker {
         let boot = &truth.hosts[node].boot;
         require!(boot.left_observe_mode, "n{node} resets in observe mode");
         let Some(source) = source::of_permits(truth, node) else { return Ok(()) };
-        let asked = boot.granted.is_some_and(|at| truth.now - at <= 3 * boot.dog.timeout);
+        let asked = boot.granted.is_some_and(|at| truth.now - at <= 3 * boot.watchdog.timeout);
         require!(asked, "n{node} resets without asking, although {source}");
-        let slot = truth.api.ledger.slots.iter().find(|slot| slot.boot == boot.id);
+        let slot = truth.api.budget.slots.iter().find(|slot| slot.boot == boot.id);
         let uid = truth.api.record(node).map(|record| &record.uid);
         // A deleted Node is no longer part of the cluster that the budget protects.
         if truth.api.node(node).is_some_and(|node| Some(&node.uid) == slot.map(|slot| &slot.uid).or(uid)) {
@@ -180,22 +209,26 @@ fn budget(truth: &State) -> usize {
     }
 }
 
-fn ledger_write(truth: &State, slots: &[Slot]) -> Result<(), String> {
+fn budget_write(truth: &State, slots: &[Slot]) -> Result<(), String> {
     let holders: BTreeSet<_> = slots.iter().map(|slot| &slot.uid).collect();
     require!(holders.len() <= budget(truth), "{} nodes hold slots", holders.len());
-    for slot in slots.iter().filter(|slot| !truth.api.ledger.slots.contains(slot)) {
+    for slot in slots.iter().filter(|slot| !truth.api.budget.slots.contains(slot)) {
         let node = index(&slot.node);
         let (host, entry) = (&truth.hosts[node], &truth.api.entries[node]);
         let in_this_boot = |at: Option<Nanos>| at.is_some_and(|at| at >= host.boot.clock.started);
         let stood_still = in_this_boot(entry.long_pause_ended)
             || entry.kubelet_renewed.is_some_and(|renewed| truth.now - renewed >= LONG_PAUSE);
-        let founded = match slot.plea.ground {
+        let founded = match slot.request.reason {
             FenceReason::Operator => host.boot.operator_asked,
             FenceReason::LostApi => stood_still,
             FenceReason::DeadKubelet => stood_still && host.settings.on_dead_kubelet,
             FenceReason::DeadRuntime => entry.runtime_reported_down.is_some() && host.settings.on_dead_runtime,
         };
-        require!(founded || !host.runs(&slot.boot), "n{node} gets a slot for {:?}, which is untrue", slot.plea.ground);
+        require!(
+            founded || !host.runs(&slot.boot),
+            "n{node} gets a slot for {:?}, which is untrue",
+            slot.request.reason
+        );
     }
     Ok(())
 }

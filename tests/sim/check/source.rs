@@ -1,9 +1,9 @@
 //! Whether a node had a source of permits. This goes by what the world offered it, not by what it
 //! obtained, so a core that fails to ask is not excused.
 
-use crate::protocol::guardians::{Guardian, Guardians};
+use crate::protocol::quorum::{Guardian, Guardians};
 use crate::protocol::time::Timing;
-use crate::world::{LinkHarm, MS, Nanos, SEC, State, Trouble, index};
+use crate::world::{Disruption, KeySet, LinkFault, MS, Nanos, SEC, State, index};
 
 /// Covers the latency of a healthy network and API.
 const SLACK: Nanos = 30 * MS;
@@ -24,13 +24,13 @@ fn under(truth: &State, node: usize, timing: Timing) -> Option<String> {
     let slack = SLACK + permit / 100;
 
     // No source helps a keeper that is away for as long as the watchdog waits, or cannot use it.
-    let lately = now.saturating_sub(permit + 3 * boot.dog.timeout.max(watchdog)).max(boot.clock.started);
+    let lately = now.saturating_sub(permit + 3 * boot.watchdog.timeout.max(watchdog)).max(boot.clock.started);
     let spans =
         boot.keeper_works.between(lately, now).skip_while(|(works, _)| lately == boot.clock.started && !**works);
     let away: Nanos = spans.filter(|(works, _)| !**works).map(|(_, span)| span).sum();
     if away + beat + SLACK + watchdog / 100 >= watchdog
         || boot.stale_start.is_some_and(|at| at >= lately)
-        || truth.troubles.any_between(lately, now, |it| matches!(it, Trouble::DeviceFails(one) if *one == node))
+        || truth.disruptions.any_between(lately, now, |it| matches!(it, Disruption::DeviceFails(one) if *one == node))
     {
         return None;
     }
@@ -58,12 +58,12 @@ fn under(truth: &State, node: usize, timing: Timing) -> Option<String> {
         boot.obligation.throughout(from, to, |it| !it.sets.is_empty() && it.sets.iter().all(enough))
     };
     let api = |from, to| {
-        let harms = |trouble: &Trouble| match trouble {
-            Trouble::Api(nodes, _) => nodes.has(node),
-            Trouble::SlowOrders(one) => *one == node,
+        let faults = |disruption: &Disruption| match disruption {
+            Disruption::Api(nodes, _) => nodes.has(node),
+            Disruption::SlowCommands(one) => *one == node,
             _ => false,
         };
-        boot.agent_works.throughout(from, to, |works| *works) && !truth.troubles.any_between(from, to, harms)
+        boot.agent_works.throughout(from, to, |works| *works) && !truth.disruptions.any_between(from, to, faults)
     };
     // Writes come often only once three heartbeats have gone unanswered, and then six to a permit.
     let api_lag = (beat * 9 / 2).max(permit / 6 + beat);
@@ -73,15 +73,19 @@ fn under(truth: &State, node: usize, timing: Timing) -> Option<String> {
     })
 }
 
-/// Whether a guardian was up, under the UID and at the address that the ward has, on a clean link.
+/// Whether a guardian was up, under the UID and at the address that the ward has, on a clean link and with a key in
+/// common.
 fn reachable(truth: &State, ward: usize, guardian: &Guardian, from: Nanos, to: Nanos) -> bool {
     let peer = index(&guardian.name);
-    let harms = |trouble: &Trouble| match trouble {
-        Trouble::Link(_, _, LinkHarm::Replay(_)) => false,
-        Trouble::Link(a, b, _) => (a.has(ward) && b.has(peer)) || (a.has(peer) && b.has(ward)),
+    let faults = |disruption: &Disruption| match disruption {
+        Disruption::Link(_, _, LinkFault::Replay(_)) => false,
+        Disruption::Link(a, b, _) => (a.has(ward) && b.has(peer)) || (a.has(peer) && b.has(ward)),
         _ => false,
     };
-    truth.hosts[peer].serving.throughout(from, to, |serving| {
-        serving.as_ref().is_some_and(|(uid, address)| *uid == guardian.uid && guardian.addresses.contains(address))
-    }) && !truth.troubles.any_between(from, to, harms)
+    let shares_key = |ours: &KeySet| truth.hosts[peer].keys.throughout(from, to, |theirs| ours.overlaps(*theirs));
+    truth.hosts[ward].keys.throughout(from, to, shares_key)
+        && truth.hosts[peer].serving.throughout(from, to, |serving| {
+            serving.as_ref().is_some_and(|(uid, address)| *uid == guardian.uid && guardian.addresses.contains(address))
+        })
+        && !truth.disruptions.any_between(from, to, faults)
 }

@@ -12,8 +12,10 @@ fn main() -> std::io::Result<()> {
     println!("cargo::rerun-if-changed={ORIGINAL}");
     let out = PathBuf::from(std::env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     let copy = out.join("protocol");
+    // Files of an earlier build may have been renamed since.
+    let _ = fs::remove_dir_all(&copy);
     copy_folder(Path::new(ORIGINAL), &copy)?;
-    let mut root = format!("#[path = {:?}] mod protocol;\n", copy.join("mod.rs"));
+    let mut root = format!("#[allow(clippy::all)] #[path = {:?}] mod protocol;\n", copy.join("mod.rs"));
     for (number, mutant) in patches::MUTANTS.iter().enumerate() {
         for (file, text, replacement) in mutant.edits {
             let source = fs::read_to_string(copy.join(file)).unwrap_or_default();

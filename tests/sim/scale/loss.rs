@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::table::{Column, percentile, seconds};
 use sim::fleet;
-use sim::world::{ApiHarm, FOREVER, Fault, MS, Nodes, SEC, Sim, State, Trouble};
+use sim::world::{ApiFault, Disruption, FOREVER, Fault, MS, Nodes, SEC, Sim, State};
 
 pub enum Cause {
     Power,
@@ -57,7 +57,7 @@ fn strike(state: &mut State, lost: Vec<usize>, cause: Cause) {
         Cause::Power => lost.into_iter().for_each(|node| state.inject(Fault::Crash(node, FOREVER))),
         Cause::Partition => {
             state.inject(Fault::Partition(lost.clone(), FOREVER));
-            state.inject(Fault::Spell(Trouble::Api(Nodes::Among(lost), ApiHarm::Hangs), FOREVER));
+            state.inject(Fault::Disrupt(Disruption::Api(Nodes::Among(lost), ApiFault::Hangs), FOREVER));
         }
     }
 }

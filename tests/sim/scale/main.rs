@@ -13,7 +13,7 @@ use self::table::{Column, seconds};
 use sim::check::Depth;
 use sim::fleet;
 use sim::protocol::time::Timing;
-use sim::seed::come_to_rest;
+use sim::seed::converge;
 use sim::world::{MS, Nanos, SEC, Sim, State};
 
 /// The agents of a first install start within this time.
@@ -67,6 +67,6 @@ fn install(sim: &mut Sim) -> Column {
     column.add("Agents start within", seconds(INSTALL));
     column.add("All are armed after", seconds(sim.now()));
     column.add_cost(&meter, nodes);
-    come_to_rest(sim, Depth::Full);
+    converge(sim, Depth::Full);
     column
 }

@@ -5,7 +5,7 @@ use fastrand::Rng;
 use crate::table::{Column, seconds};
 use sim::check::Depth;
 use sim::fleet;
-use sim::seed::come_to_rest;
+use sim::seed::converge;
 use sim::world::{Fault, MS, Nanos, SEC, Seen, Sim, State};
 
 /// From the end of the old pod to the start of the new one, whose image is on the node.
@@ -42,15 +42,15 @@ pub fn roll(sim: &mut Sim, at_once: usize) -> Column {
             under_way.retain(|one| one.ready_at.is_none_or(|at| state.now < at));
         }
         took = sim.now() - began;
-        come_to_rest(sim, Depth::Full);
+        converge(sim, Depth::Full);
     });
     let state = sim.state();
     let resets: usize = state.hosts.iter().map(|host| host.resets.len()).sum();
-    assert_eq!((resets, state.tally[Seen::Taint]), (0, 0), "a rollout resets and taints nobody");
+    assert_eq!((resets, state.coverage[Seen::Taint]), (0, 0), "a rollout resets and taints nobody");
     let mut column = Column::new(format!("{nodes} nodes, {at_once} at a time"));
     column.add("Takes", seconds(took));
     column.add_cost(&meter, nodes);
-    column.add("Resets, taints", format!("{resets}, {}", state.tally[Seen::Taint]));
+    column.add("Resets, taints", format!("{resets}, {}", state.coverage[Seen::Taint]));
     column
 }
 

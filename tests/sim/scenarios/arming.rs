@@ -3,7 +3,7 @@
 use super::*;
 use crate::protocol::node::Mode;
 use crate::seed::{BRISK, COARSE};
-use crate::world::{Device, MS};
+use crate::world::{Device, MS, Misconfiguration};
 
 scenarios![
     a_lone_node_stays_unarmed_and_says_why,
@@ -11,6 +11,8 @@ scenarios![
     the_api_breaks_the_tie_between_two_nodes,
     a_node_disarms_only_once_the_api_has_taken_that,
     a_terminated_keeper_feeds_until_the_node_is_disarmed,
+    an_agent_of_another_name_does_not_release_the_keeper,
+    an_agent_of_another_cluster_does_not_release_the_keeper,
     a_rollout_resets_nobody,
     guardians_outstay_a_ward_that_is_slow_to_disarm_in_an_uninstall,
     a_dead_or_stalled_agent_costs_no_reset,
@@ -37,7 +39,7 @@ fn the_survivor_of_two_nodes_taints_the_other_and_disarms() {
     let mut sim = cluster(2, Timing::DEFAULT);
     sim.inject(Fault::Crash(1, FOREVER));
     sim.wait_for_failover(1, 33 * SEC);
-    sim.rest();
+    sim.converge();
     assert_eq!((sim.lease(0), sim.resets()), (Lease::Unarmed, vec![0, 0]));
 }
 
@@ -53,7 +55,7 @@ fn the_api_breaks_the_tie_between_two_nodes() {
 
 fn a_node_disarms_only_once_the_api_has_taken_that() {
     let mut sim = cluster(3, BRISK);
-    sim.api(Nodes::All, ApiHarm::ReadOnly, FOREVER);
+    sim.api(Nodes::All, ApiFault::ReadOnly, FOREVER);
     sim.inject(Fault::Annotate(0, None, Some("false")));
     sim.run_for(30 * SEC);
     assert_eq!(sim.lease(0), Lease::Armed);
@@ -66,12 +68,31 @@ fn a_node_disarms_only_once_the_api_has_taken_that() {
 
 fn a_terminated_keeper_feeds_until_the_node_is_disarmed() {
     let mut sim = cluster(3, Timing::FAST);
-    sim.api(Nodes::All, ApiHarm::Refused, 15 * SEC);
+    sim.api(Nodes::All, ApiFault::Refused, 15 * SEC);
     sim.inject(Fault::Terminate(0, FOREVER));
     sim.wait_for(29 * SEC, |state| state.hosts[0].boot.keeper.is_none() && state.hosts[0].boot.agent.is_none());
     sim.run_for(15 * SEC);
     assert_eq!(sim.why(0), "Stopping");
     sim.assert_nobody_fenced();
+}
+
+/// The agent of n0 restarts with wrong settings, finds no Lease, and the node is then cut off.
+fn misconfigured_agent(misconfiguration: Misconfiguration) {
+    let mut sim = cluster(3, BRISK);
+    sim.state_mut().hosts[0].machine.misconfiguration = Some(misconfiguration);
+    sim.inject(Fault::Agent(0, ProcessFault::Kill(SEC)));
+    sim.run_for(90 * SEC);
+    sim.assert_nobody_fenced();
+    sim.isolate(&[0], FOREVER);
+    sim.wait_for_failover(0, 15 * SEC);
+}
+
+fn an_agent_of_another_name_does_not_release_the_keeper() {
+    misconfigured_agent(Misconfiguration::AnotherName);
+}
+
+fn an_agent_of_another_cluster_does_not_release_the_keeper() {
+    misconfigured_agent(Misconfiguration::AnotherCluster);
 }
 
 fn a_rollout_resets_nobody() {
@@ -80,7 +101,7 @@ fn a_rollout_resets_nobody() {
         for node in 0..nodes {
             sim.inject(Fault::Terminate(node, 4 * SEC));
             sim.run_for(5 * SEC);
-            sim.rest();
+            sim.converge();
         }
         assert_eq!(sim.count(Seen::Disarming), nodes as u64);
         sim.assert_nobody_fenced();
@@ -89,7 +110,7 @@ fn a_rollout_resets_nobody() {
 
 fn guardians_outstay_a_ward_that_is_slow_to_disarm_in_an_uninstall() {
     let mut sim = cluster(3, Timing::FAST);
-    sim.api(Nodes::One(0), ApiHarm::Hangs, 15 * SEC);
+    sim.api(Nodes::One(0), ApiFault::Hangs, 15 * SEC);
     (0..3).for_each(|node| sim.inject(Fault::Terminate(node, FOREVER)));
     sim.wait_for(29 * SEC, |state| state.hosts.iter().all(|host| host.boot.keeper.is_none()));
     sim.run_for(10 * SEC);
@@ -97,9 +118,9 @@ fn guardians_outstay_a_ward_that_is_slow_to_disarm_in_an_uninstall() {
 }
 
 fn a_dead_or_stalled_agent_costs_no_reset() {
-    for blow in [Blow::Kill(300 * SEC), Blow::Stall(300 * SEC)] {
+    for process_fault in [ProcessFault::Kill(300 * SEC), ProcessFault::Stall(300 * SEC)] {
         let mut sim = cluster(3, BRISK);
-        (0..3).for_each(|node| sim.inject(Fault::Agent(node, blow)));
+        (0..3).for_each(|node| sim.inject(Fault::Agent(node, process_fault)));
         sim.run_for(330 * SEC);
         sim.assert_nobody_fenced();
         assert_eq!(sim.count(Seen::Disarming), 0);
@@ -108,9 +129,9 @@ fn a_dead_or_stalled_agent_costs_no_reset() {
 
 fn a_keeper_that_restarts_in_time_costs_no_reset() {
     let mut sim = cluster(3, Timing::DEFAULT);
-    sim.api(Nodes::All, ApiHarm::Hangs, FOREVER);
+    sim.api(Nodes::All, ApiFault::Hangs, FOREVER);
     for _ in 0..5 {
-        sim.inject(Fault::Keeper(0, Blow::Kill(4_900 * MS)));
+        sim.inject(Fault::Keeper(0, ProcessFault::Kill(4_900 * MS)));
         sim.run_for(6 * SEC);
     }
     sim.heal();
@@ -139,7 +160,7 @@ fn a_watchdog_that_cannot_be_stopped_is_fed_while_unarmed() {
     sim.isolate(&[0], 300 * SEC);
     sim.run_for(300 * SEC);
     sim.inject(Fault::Annotate(0, None, None));
-    sim.rest();
+    sim.converge();
     sim.assert_nobody_fenced();
     sim.isolate(&[0], FOREVER);
     sim.wait_for_failover(0, 15 * SEC);
@@ -149,7 +170,7 @@ fn a_change_of_profile_rearms_every_node() {
     let mut sim = cluster(3, Timing::DEFAULT);
     for timing in [Timing::PATIENT, Timing::FAST] {
         sim.inject(Fault::Configure(Nodes::All, Mode::Taint, timing));
-        sim.rest();
+        sim.converge();
         assert_eq!(sim.state().api.record(0).unwrap().timing, timing);
     }
     sim.assert_nobody_fenced();
@@ -174,8 +195,8 @@ fn a_lease_that_was_written_anew_is_armed_only_with_guardians() {
     let mut sim = cluster(2, BRISK);
     sim.inject(Fault::DamageLease(0));
     sim.wait_for(15 * SEC, |state| state.api.record(0).is_some());
-    sim.inject(Fault::Agent(0, Blow::Kill(100 * MS)));
-    sim.rest();
+    sim.inject(Fault::Agent(0, ProcessFault::Kill(100 * MS)));
+    sim.converge();
     assert_eq!((sim.lease(0), sim.guardians(0)), (Lease::Armed, vec![1]));
 }
 
@@ -186,7 +207,7 @@ fn a_node_whose_lease_is_damaged_and_whose_node_is_deleted_still_disarms() {
     sim.run_for(15 * SEC);
     assert_eq!(sim.lease(0), Lease::Unarmed);
     sim.isolate(&[0], 30 * SEC);
-    sim.rest();
+    sim.converge();
     sim.assert_nobody_fenced();
 }
 
@@ -194,10 +215,10 @@ fn observe_mode_reports_a_keeper_that_stalls_for_longer_than_the_watchdog_would_
     let mut setup = Setup::new(3, Timing::FAST);
     setup.settings.mode = Mode::Observe;
     let mut sim = settled(setup);
-    sim.inject(Fault::Keeper(0, Blow::Stall(1200 * MS)));
-    sim.inject(Fault::Keeper(1, Blow::Stall(700 * MS)));
+    sim.inject(Fault::Keeper(0, ProcessFault::Stall(1200 * MS)));
+    sim.inject(Fault::Keeper(1, ProcessFault::Stall(700 * MS)));
     sim.run_for(10 * SEC);
-    assert_eq!([0, 1, 2].map(|node| sim.said(Kind::WouldReset, node)), [true, false, false]);
+    assert_eq!([0, 1, 2].map(|node| sim.said(EventReason::WouldReset, node)), [true, false, false]);
 }
 
 fn observe_mode_only_reports() {
@@ -208,8 +229,12 @@ fn observe_mode_only_reports() {
     sim.isolate(&[0], 30 * SEC);
     sim.lose_api(1);
     sim.run_for(120 * SEC);
-    assert!(sim.said(Kind::WouldFence, 0) && sim.said(Kind::WouldReset, 0) && sim.said(Kind::WouldFence, 1));
-    assert!(!sim.said(Kind::WouldFence, 2) && !sim.said(Kind::WouldReset, 1));
+    assert!(
+        sim.said(EventReason::WouldFence, 0)
+            && sim.said(EventReason::WouldReset, 0)
+            && sim.said(EventReason::WouldFence, 1)
+    );
+    assert!(!sim.said(EventReason::WouldFence, 2) && !sim.said(EventReason::WouldReset, 1));
     assert_eq!((sim.count(Seen::Arming), sim.count(Seen::SlotTaken)), (0, 0));
     sim.assert_nobody_fenced();
 }

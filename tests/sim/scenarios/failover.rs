@@ -4,6 +4,7 @@ use super::*;
 use crate::protocol::node::Taint;
 use crate::protocol::record::Outcome;
 use crate::seed::BRISK;
+use crate::world::{MS, Pod};
 
 scenarios![
     another_guardian_finishes_wherever_the_prover_dies,
@@ -15,6 +16,7 @@ scenarios![
     a_stalled_prover_deletes_no_pod_of_the_next_boot,
     a_node_rejoins_only_once_its_old_pods_are_gone,
     kubernetes_gets_one_head_start_however_many_pods_there_are,
+    a_pod_goes_as_soon_as_kubernetes_has_marked_it,
     a_foreign_taint_is_left_to_its_owner,
     a_node_that_is_fenced_again_and_again_stays_tainted,
     a_node_without_an_agent_is_no_guardian_and_is_never_tainted,
@@ -22,7 +24,7 @@ scenarios![
 
 /// A prover's calls from the proof on, and how many of each kind come before it.
 const STEPS: [(Call, usize); 8] = [
-    (Call::ReadLedger, 0),
+    (Call::ReadBudget, 0),
     (Call::WriteFenced, 0),
     (Call::ReadNode, 0),
     (Call::Taint, 0),
@@ -40,10 +42,10 @@ fn outcome(state: &State) -> Option<Outcome> {
 fn prover_dies(nodes: usize, back_in: Nanos) {
     for ((call, skip), moment) in STEPS.into_iter().flat_map(|step| [(step, Moment::Before), (step, Moment::After)]) {
         let mut sim = cluster(nodes, BRISK);
-        (2..nodes).for_each(|other| sim.inject(Fault::Agent(other, Blow::Stall(20 * SEC))));
+        (2..nodes).for_each(|other| sim.inject(Fault::Agent(other, ProcessFault::Stall(20 * SEC))));
         sim.inject(Fault::Crash(0, FOREVER));
         sim.run_for(10 * SEC);
-        sim.trap(moment, call, skip, 1, Blow::Kill(back_in));
+        sim.trap(moment, call, skip, 1, ProcessFault::Kill(back_in));
         sim.wait_for(10 * SEC, |state| state.hosts[1].boot.agent.is_none());
         if !sim.run_until(60 * SEC, |state| outcome(state).is_some()) {
             crate::check::object(&sim.state(), &format!("nobody finishes the failover from {moment:?} {call:?}"));
@@ -74,11 +76,11 @@ fn a_node_whose_agent_is_back_before_the_kubelet_is_not_tainted() {
     setup.machines[0].kubelet_starts_in = 60 * SEC;
     let mut sim = settled(setup);
     sim.inject(Fault::Crash(0, 2 * SEC));
-    // It enrols, and gets no further.
-    sim.trap(Moment::After, Call::EditOwnNode, 0, 1, Blow::Stall(40 * SEC));
+    // It sets its boot ID, and gets no further.
+    sim.trap(Moment::After, Call::EditOwnNode, 0, 1, ProcessFault::Stall(40 * SEC));
     sim.run_for(50 * SEC);
     assert_eq!((sim.count(Seen::Superseded), sim.why(0).as_str()), (1, "KubeletBehind"));
-    sim.rest();
+    sim.converge();
     assert_eq!(sim.count(Seen::Taint), 0);
 }
 
@@ -87,11 +89,11 @@ fn prover_stalls(moment: Moment, call: Call) -> Sim {
     let mut sim = cluster(2, BRISK);
     sim.inject(Fault::Crash(0, FOREVER));
     sim.inject(Fault::Annotate(1, None, Some("false")));
-    sim.trap(moment, call, 0, 1, Blow::Stall(200 * SEC));
-    sim.wait_for(20 * SEC, |state| state.tally[Seen::AgentCaughtMidCall] == 1);
+    sim.trap(moment, call, 0, 1, ProcessFault::Stall(200 * SEC));
+    sim.wait_for(20 * SEC, |state| state.coverage[Seen::AgentCaughtMidCall] == 1);
     sim.inject(Fault::PowerOn(0));
     // The scheduler has nowhere else to put pods.
-    sim.inject(Fault::Spell(Trouble::KubeletDown(1), 200 * SEC));
+    sim.inject(Fault::Disrupt(Disruption::KubeletDown(1), 200 * SEC));
     sim.run_for(190 * SEC);
     assert!(!sim.tainted(0) && !sim.state().api.entries[0].pods.is_empty());
     sim.run_for(30 * SEC);
@@ -111,7 +113,7 @@ fn a_stalled_prover_deletes_no_pod_of_the_next_boot() {
 
 fn a_node_that_replaces_the_fenced_one_is_not_tainted() {
     let mut sim = cluster(3, BRISK);
-    sim.inject(Fault::Spell(Trouble::StaleWatch(0), SEC));
+    sim.inject(Fault::Disrupt(Disruption::StaleWatch(0), SEC));
     sim.inject(Fault::DeleteNode(0, 0));
     let old = sim.state().api.record(0).unwrap().uid.clone();
     sim.wait_for(10 * SEC, |state| state.api.node(0).is_some_and(|node| node.uid != old && node.agent_boot.is_some()));
@@ -124,26 +126,36 @@ fn a_node_rejoins_only_once_its_old_pods_are_gone() {
     for seed in 0..12 {
         let mut sim = settled(Setup { seed, ..Setup::new(2, BRISK) });
         sim.inject(Fault::Crash(0, FOREVER));
-        sim.trap(Moment::Before, Call::ListPods, 0, 1, Blow::Stall(30 * SEC));
+        sim.trap(Moment::Before, Call::ListPods, 0, 1, ProcessFault::Stall(30 * SEC));
         sim.inject(Fault::Annotate(1, None, Some("false")));
         sim.wait_for(20 * SEC, |state| state.api.tainted(0));
         sim.inject(Fault::PowerOn(0));
-        sim.rest();
+        sim.converge();
         assert_eq!(sim.count(Seen::Rejoin), 1);
     }
 }
 
 fn kubernetes_gets_one_head_start_however_many_pods_there_are() {
-    let mut sim = cluster(3, BRISK);
-    sim.state_mut().api.head_start = std::time::Duration::from_secs(5);
-    let pods =
-        (100..140).map(|ordinal| crate::world::Pod { ordinal, uid: u64::MAX - ordinal as u64, started_by: None });
+    let mut sim = settled(Setup { marks_pods_in: FOREVER, ..Setup::new(3, BRISK) });
+    let pods = (100..140).map(|number| Pod::new(number * 3, u64::MAX - number as u64));
     sim.state_mut().api.entries[0].pods.extend(pods);
     sim.inject(Fault::Crash(0, FOREVER));
     sim.wait_for(30 * SEC, |state| state.api.tainted(0));
-    sim.run_for(4 * SEC);
+    // 2 s, and 150 ms for each of 41 pods.
+    sim.run_for(8 * SEC);
     assert!(sim.state().api.entries[0].pods.len() >= 40);
-    sim.wait_for_failover(0, 3 * SEC);
+    sim.wait_for_failover(0, SEC);
+}
+
+fn a_pod_goes_as_soon_as_kubernetes_has_marked_it() {
+    let mut sim = settled(Setup { marks_pods_in: 500 * MS, ..Setup::new(3, BRISK) });
+    let (of_stateful_set, of_replica_set) = (Pod::new(300, u64::MAX), Pod::new(302, u64::MAX - 1));
+    sim.inject(Fault::Crash(0, FOREVER));
+    sim.state_mut().api.entries[0].pods = vec![of_stateful_set, of_replica_set];
+    sim.wait_for(30 * SEC, |state| state.api.tainted(0));
+    sim.run_for(400 * MS);
+    assert_eq!(Vec::from_iter(sim.state().api.entries[0].pods.iter().map(|pod| pod.ordinal)), [300]);
+    sim.wait_for_failover(0, 700 * MS);
 }
 
 fn a_foreign_taint_is_left_to_its_owner() {
@@ -151,7 +163,7 @@ fn a_foreign_taint_is_left_to_its_owner() {
     sim.inject(Fault::Crash(0, 40 * SEC));
     sim.inject(Fault::ForeignTaint(0, FOREVER));
     sim.run_for(90 * SEC);
-    assert!(sim.said(Kind::NotTainted, 0));
+    assert!(sim.said(EventReason::NotTainted, 0));
     assert_eq!((&sim.state().api.node(0).unwrap().taint, sim.why(0).as_str()), (&Taint::Foreign, "ForeignTaint"));
 }
 
@@ -165,7 +177,7 @@ fn a_node_that_is_fenced_again_and_again_stays_tainted() {
     sim.run_for(900 * SEC);
     assert_eq!((sim.tainted(0), sim.why(0).as_str()), (true, "FencedRepeatedly"));
     sim.inject(Fault::LiftTaint(0));
-    sim.rest();
+    sim.converge();
     sim.inject(Fault::Crash(0, 20 * SEC));
     sim.run_for(90 * SEC);
     assert_eq!((sim.count(Seen::Taint), sim.lease(0)), (4, Lease::Armed));

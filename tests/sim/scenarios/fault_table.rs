@@ -24,9 +24,9 @@ const PROFILES: [(Timing, Nanos, Nanos); 3] =
     [(Timing::FAST, 2 * SEC, 6 * SEC), (Timing::DEFAULT, 18 * SEC, 32 * SEC), (Timing::PATIENT, 57 * SEC, 93 * SEC)];
 
 fn nobody_fences_while_the_api_is_down_for_everyone() {
-    for harm in [ApiHarm::Refused, ApiHarm::Hangs, ApiHarm::ReadOnly, ApiHarm::Flaky] {
+    for fault in [ApiFault::Refused, ApiFault::Hangs, ApiFault::ReadOnly, ApiFault::Flaky] {
         let mut sim = cluster(3, BRISK);
-        sim.api(Nodes::All, harm, FOREVER);
+        sim.api(Nodes::All, fault, FOREVER);
         sim.run_for(900 * SEC);
         sim.heal();
         sim.run_for(90 * SEC);
@@ -37,7 +37,7 @@ fn nobody_fences_while_the_api_is_down_for_everyone() {
 fn nobody_fences_while_peer_traffic_is_blocked() {
     for (nodes, timing) in PROFILES.into_iter().flat_map(|(timing, ..)| [(2, timing), (3, timing)]) {
         let mut sim = cluster(nodes, timing);
-        sim.link(Nodes::All, Nodes::All, LinkHarm::Cut, FOREVER);
+        sim.link(Nodes::All, Nodes::All, LinkFault::Cut, FOREVER);
         sim.run_for(50 * SEC);
         assert_eq!(sim.lease(0), Lease::Armed);
         sim.run_for(20 * SEC);
@@ -60,7 +60,11 @@ fn a_node_that_is_cut_off_hung_or_dead_stops_and_then_is_tainted() {
         sim.wait_for_failover(0, 33 * SEC);
         sim.inject(Fault::PowerOn(0));
         sim.heal();
-        assert!(sim.said(Kind::FailedOver, 0) && sim.said(Kind::Rebooted, 0) && sim.said(Kind::Rejoined, 0));
+        assert!(
+            sim.said(EventReason::FailedOver, 0)
+                && sim.said(EventReason::Rebooted, 0)
+                && sim.said(EventReason::Rejoined, 0)
+        );
         assert_eq!((sim.lease(0), sim.count(Seen::Taint), &sim.resets()[1..]), (Lease::Armed, 1, &[0; 4][..]));
     }
 }
@@ -71,11 +75,11 @@ fn a_node_that_loses_only_the_api_requests_the_taint() {
     sim.run_for(60 * SEC);
     sim.assert_nobody_fenced();
     sim.wait_for_failover(0, 75 * SEC);
-    assert!(sim.said(Kind::FenceGranted, 0));
-    assert_eq!((sim.resets(), sim.state().api.ledger.slots.len()), (vec![1, 0, 0], 1));
+    assert!(sim.said(EventReason::FenceGranted, 0));
+    assert_eq!((sim.resets(), sim.state().api.budget.slots.len()), (vec![1, 0, 0], 1));
     sim.inject(Fault::PowerOn(0));
     sim.heal();
-    assert_eq!(sim.state().api.ledger.slots, []);
+    assert_eq!(sim.state().api.budget.slots, []);
 }
 
 fn a_node_that_is_cut_off_with_enough_guardians_keeps_running() {
@@ -93,7 +97,7 @@ fn a_node_that_dies_with_too_many_guardians_is_not_tainted() {
     (0..3).for_each(|node| sim.inject(Fault::Crash(node, FOREVER)));
     sim.run_for(300 * SEC);
     sim.assert_nobody_fenced();
-    assert!((0..3).all(|node| sim.said(Kind::CannotProve, node)));
+    assert!((0..3).all(|node| sim.said(EventReason::CannotProve, node)));
 }
 
 fn a_node_that_loses_the_api_and_its_guardians_resets_once() {
@@ -101,7 +105,7 @@ fn a_node_that_loses_the_api_and_its_guardians_resets_once() {
     setup.machines[0].boots_in = 30 * SEC;
     let mut sim = settled(setup);
     sim.inject(Fault::Crash(1, FOREVER));
-    sim.api(Nodes::All, ApiHarm::Refused, FOREVER);
+    sim.api(Nodes::All, ApiFault::Refused, FOREVER);
     sim.run_for(600 * SEC);
     assert_eq!((sim.resets(), sim.count(Seen::Taint)), (vec![1, 0], 0));
 }
@@ -111,8 +115,8 @@ fn every_armed_node_resets_once_when_every_network_is_down() {
     setup.machines.iter_mut().for_each(|machine| machine.boots_in = 20 * SEC);
     setup.machines[3].control_plane = true;
     let mut sim = settled(setup);
-    sim.link(Nodes::All, Nodes::All, LinkHarm::Cut, FOREVER);
-    sim.api(Nodes::All, ApiHarm::Hangs, FOREVER);
+    sim.link(Nodes::All, Nodes::All, LinkFault::Cut, FOREVER);
+    sim.api(Nodes::All, ApiFault::Hangs, FOREVER);
     sim.run_for(300 * SEC);
     sim.heal();
     assert_eq!(sim.resets(), [1, 1, 1, 0]);
@@ -120,7 +124,7 @@ fn every_armed_node_resets_once_when_every_network_is_down() {
 
 fn a_keeper_that_is_killed_for_good_resets_its_node() {
     let mut sim = cluster(3, Timing::DEFAULT);
-    sim.inject(Fault::Keeper(0, Blow::Kill(FOREVER)));
+    sim.inject(Fault::Keeper(0, ProcessFault::Kill(FOREVER)));
     sim.run_for(5_100 * MS);
     assert_eq!(sim.resets(), [1, 0, 0]);
     sim.wait_for_failover(0, 40 * SEC);

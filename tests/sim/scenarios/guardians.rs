@@ -29,7 +29,7 @@ fn a_node_that_joins_beside_a_dead_one_finds_guardians() {
     for timing in [Timing::PATIENT, COARSE] {
         let mut sim = cluster(3, timing);
         sim.inject(Fault::Annotate(2, None, Some("false")));
-        sim.rest();
+        sim.converge();
         sim.inject(Fault::Crash(2, FOREVER));
         sim.inject(Fault::Join(Machine::default()));
         sim.run_for(30 * SEC);
@@ -43,7 +43,7 @@ fn a_guardian_is_followed_to_its_new_address_or_node() {
     {
         let mut sim = cluster(nodes, BRISK);
         sim.inject(fault);
-        sim.rest();
+        sim.converge();
         sim.assert_nobody_fenced();
         sim.inject(Fault::Crash(0, FOREVER));
         sim.wait_for_failover(0, 15 * SEC);
@@ -60,13 +60,13 @@ fn the_load_is_even_after_nodes_join_and_roll_one_by_one() {
     let mut sim = cluster(1, COARSE);
     for _ in 1..NODES {
         sim.inject(Fault::Join(Machine::default()));
-        sim.rest();
+        sim.converge();
     }
     assert_even(&sim);
     for node in 0..NODES {
         sim.inject(Fault::Terminate(node, 5 * SEC));
         sim.run_for(8 * SEC);
-        sim.rest();
+        sim.converge();
     }
     assert_even(&sim);
     sim.assert_nobody_fenced();
@@ -81,7 +81,7 @@ fn the_loss_of_a_zone_with_the_api_in_it_resets_nobody_else() {
         (0..zones.len())
             .filter(|node| &zones[*node..=*node] == "a")
             .for_each(|it| sim.inject(Fault::Crash(it, FOREVER)));
-        sim.api(Nodes::All, ApiHarm::Hangs, FOREVER);
+        sim.api(Nodes::All, ApiFault::Hangs, FOREVER);
         sim.run_for(120 * SEC);
         sim.assert_nobody_fenced();
     }
@@ -99,6 +99,6 @@ fn fifty_nodes_fail_over_several_at_once() {
     dead.iter().for_each(|node| sim.inject(Fault::Crash(*node, 40 * SEC)));
     sim.run_for(30 * SEC);
     assert_eq!((0..50).filter(|node| sim.tainted(*node)).collect::<Vec<_>>(), dead);
-    sim.rest();
+    sim.converge();
     assert_eq!((sim.count(Seen::Rejoin), sim.resets()), (5, vec![0; 50]));
 }

@@ -16,37 +16,38 @@ mod arming;
 mod failover;
 mod fault_table;
 mod guardians;
+mod keys;
 mod permit;
 mod proof;
 mod requests;
 
 use crate::check::Depth;
-use crate::protocol::event::Kind;
+use crate::protocol::event::EventReason;
 use crate::protocol::record::State as Lease;
 use crate::protocol::time::Timing;
-use crate::seed::come_to_rest;
+use crate::seed::converge;
 use crate::world::{
-    AgentTrap, ApiHarm, Blow, Call, FOREVER, Fault, LinkHarm, MOST_DRIFT, Moment, Nanos, Nodes, SEC, Seen, Setup, Sim,
-    State, Trouble, index,
+    AgentTrap, ApiFault, Call, Disruption, FOREVER, Fault, LinkFault, MOST_DRIFT, Moment, Nanos, Nodes, ProcessFault,
+    SEC, Seen, Setup, Sim, State, index,
 };
 
 pub type Scenario = (&'static str, fn());
 
 pub fn all() -> impl Iterator<Item = Scenario> {
-    [arming::ALL, failover::ALL, fault_table::ALL, guardians::ALL, permit::ALL, proof::ALL, requests::ALL]
+    [arming::ALL, failover::ALL, fault_table::ALL, guardians::ALL, keys::ALL, permit::ALL, proof::ALL, requests::ALL]
         .into_iter()
         .flatten()
         .copied()
 }
 
-/// A cluster at rest, in which each node has all the guardians that it can have.
+/// A cluster that has converged, in which each node has all the guardians that it can have.
 fn cluster(nodes: usize, timing: Timing) -> Sim {
     settled(Setup::new(nodes, timing))
 }
 
 fn settled(setup: Setup) -> Sim {
     let mut sim = Sim::new(setup);
-    sim.rest();
+    sim.converge();
     sim.run_for(10 * SEC);
     sim
 }
@@ -64,41 +65,41 @@ impl Sim {
         self.state_mut().inject(fault);
     }
 
-    fn rest(&mut self) {
-        come_to_rest(self, Depth::Full);
+    fn converge(&mut self) {
+        converge(self, Depth::Full);
     }
 
     fn heal(&mut self) {
         self.inject(Fault::Heal);
-        self.rest();
+        self.converge();
     }
 
-    fn api(&mut self, nodes: Nodes, harm: ApiHarm, span: Nanos) {
-        self.inject(Fault::Spell(Trouble::Api(nodes, harm), span));
+    fn api(&mut self, nodes: Nodes, fault: ApiFault, span: Nanos) {
+        self.inject(Fault::Disrupt(Disruption::Api(nodes, fault), span));
     }
 
     fn lose_api(&mut self, node: usize) {
-        self.api(Nodes::One(node), ApiHarm::Hangs, FOREVER);
+        self.api(Nodes::One(node), ApiFault::Hangs, FOREVER);
     }
 
-    fn link(&mut self, from: Nodes, to: Nodes, harm: LinkHarm, span: Nanos) {
-        self.inject(Fault::Spell(Trouble::Link(from, to, harm), span));
+    fn link(&mut self, from: Nodes, to: Nodes, fault: LinkFault, span: Nanos) {
+        self.inject(Fault::Disrupt(Disruption::Link(from, to, fault), span));
     }
 
     /// Cuts the links between one node and some others.
     fn cut(&mut self, node: usize, others: &[usize], span: Nanos) {
-        self.link(Nodes::One(node), Nodes::Among(others.to_vec()), LinkHarm::Cut, span);
-        self.link(Nodes::Among(others.to_vec()), Nodes::One(node), LinkHarm::Cut, span);
+        self.link(Nodes::One(node), Nodes::Among(others.to_vec()), LinkFault::Cut, span);
+        self.link(Nodes::Among(others.to_vec()), Nodes::One(node), LinkFault::Cut, span);
     }
 
     /// Cuts these nodes off from the others and from the API.
     fn isolate(&mut self, side: &[usize], span: Nanos) {
         self.inject(Fault::Partition(side.to_vec(), span));
-        self.api(Nodes::Among(side.to_vec()), ApiHarm::Hangs, span);
+        self.api(Nodes::Among(side.to_vec()), ApiFault::Hangs, span);
     }
 
-    fn trap(&mut self, moment: Moment, call: Call, skip: usize, times: usize, blow: Blow) {
-        self.inject(Fault::TrapAgents(AgentTrap { moment, call, skip, times, blow }));
+    fn trap(&mut self, moment: Moment, call: Call, skip: usize, times: usize, process_fault: ProcessFault) {
+        self.inject(Fault::TrapAgents(AgentTrap { moment, call, skip, times, process_fault }));
     }
 
     #[track_caller]
@@ -112,7 +113,7 @@ impl Sim {
     }
 
     fn count(&self, seen: Seen) -> u64 {
-        self.state().tally[seen]
+        self.state().coverage[seen]
     }
 
     fn tainted(&self, node: usize) -> bool {
@@ -137,8 +138,8 @@ impl Sim {
         self.state().hosts.iter().map(|host| host.resets.len()).collect()
     }
 
-    fn said(&self, kind: Kind, node: usize) -> bool {
-        self.state().notices.iter().any(|notice| notice.kind == kind && index(&notice.node) == node)
+    fn said(&self, kind: EventReason, node: usize) -> bool {
+        self.state().events.iter().any(|event| event.reason == kind && index(&event.node) == node)
     }
 
     #[track_caller]

@@ -21,9 +21,9 @@ scenarios![
 fn promises_that_come_ever_later_do_not_prolong_the_permit() {
     let mut sim = cluster(3, Timing::FAST);
     sim.lose_api(0);
-    sim.link(Nodes::All, Nodes::One(0), LinkHarm::Backlog(4), FOREVER);
+    sim.link(Nodes::All, Nodes::One(0), LinkFault::Backlog(4), FOREVER);
     sim.run_for(3 * SEC);
-    sim.link(Nodes::One(0), Nodes::All, LinkHarm::Cut, FOREVER);
+    sim.link(Nodes::One(0), Nodes::All, LinkFault::Cut, FOREVER);
     sim.wait_for_failover(0, 10 * SEC);
 }
 
@@ -34,7 +34,7 @@ fn a_write_whose_answer_is_read_late_does_not_prolong_the_permit() {
     let counter = |state: &State| state.api.record(0).map(|record| record.counter);
     let before = counter(&sim.state());
     sim.wait_for(10 * SEC, |state| counter(state) != before);
-    sim.inject(Fault::Agent(0, Blow::Stall(13 * SEC)));
+    sim.inject(Fault::Agent(0, ProcessFault::Stall(13 * SEC)));
     sim.run_for(13 * SEC + 1);
     sim.lose_api(0);
     sim.wait_for_failover(0, 30 * SEC);
@@ -48,11 +48,11 @@ fn one_guardian_of_four_makes_no_permit() {
 }
 
 /// Isolates n0 and lets its keeper cling to life. `strike` comes `after` that, by n0's clock.
-fn cling(timing: Timing, after: Nanos, strike: impl Fn(&mut Sim)) {
+fn restart_at_deadline(timing: Timing, after: Nanos, strike: impl Fn(&mut Sim)) {
     let mut sim = Sim::new(skewed(2, timing));
-    sim.rest();
+    sim.converge();
     sim.isolate(&[0], FOREVER);
-    sim.inject(Fault::Cling(0, 600 * SEC));
+    sim.inject(Fault::RestartAtDeadline(0, 600 * SEC));
     let after = sim.state().hosts[0].boot.clock.true_length(after);
     sim.run_for(after);
     strike(&mut sim);
@@ -65,28 +65,28 @@ fn shortly_before(end: std::time::Duration, timing: Timing) -> impl Iterator<Ite
 }
 
 fn stall_before_the_next_feed(sim: &mut Sim) {
-    sim.inject(Fault::TrapKeeper(0, KeeperTrap(Moment::Before, Use::Feed, Blow::StallToTheBrink)));
+    sim.inject(Fault::TrapKeeper(0, KeeperTrap(Moment::Before, Use::Feed, ProcessFault::StallToDeadline)));
 }
 
 fn a_keeper_that_is_killed_and_restarted_at_each_last_moment_is_outwaited() {
-    cling(Timing::FAST, 0, |_| {});
+    restart_at_deadline(Timing::FAST, 0, |_| {});
 }
 
 fn a_keeper_that_stalls_before_its_last_feed_and_then_is_killed_is_outwaited() {
     let timing = Timing::FAST;
     for end in [timing.permit() - timing.watchdog(), timing.permit()] {
-        shortly_before(end, timing).for_each(|after| cling(timing, after, stall_before_the_next_feed));
+        shortly_before(end, timing).for_each(|after| restart_at_deadline(timing, after, stall_before_the_next_feed));
     }
 }
 
 fn a_restarted_keeper_that_stalls_around_the_open_is_outwaited() {
     let timing = Timing::FAST;
     for after in shortly_before(timing.permit() - timing.watchdog(), timing) {
-        cling(timing, after, |sim| {
+        restart_at_deadline(timing, after, |sim| {
             for moment in [Moment::Before, Moment::After] {
-                sim.inject(Fault::TrapKeeper(0, KeeperTrap(moment, Use::Open, Blow::StallToTheBrink)));
+                sim.inject(Fault::TrapKeeper(0, KeeperTrap(moment, Use::Open, ProcessFault::StallToDeadline)));
             }
-            sim.inject(Fault::Keeper(0, Blow::Kill(0)));
+            sim.inject(Fault::Keeper(0, ProcessFault::Kill(0)));
         });
     }
 }
@@ -95,7 +95,7 @@ fn a_restarted_keeper_that_stalls_around_the_open_is_outwaited() {
 fn the_slowest_ward_is_outwaited_by_the_fastest_guardian() {
     let timing = Timing { permit_ms: 30_000, watchdog_ms: 500, heartbeat_ms: 40 };
     for after in shortly_before(timing.permit() - timing.watchdog(), timing) {
-        cling(timing, after, stall_before_the_next_feed);
+        restart_at_deadline(timing, after, stall_before_the_next_feed);
     }
 }
 
@@ -150,12 +150,12 @@ fn a_change_of_guardians_that_never_lands_binds_the_ward() {
 
 fn a_change_of_guardians_waits_until_the_keeper_has_saved_it() {
     let mut sim = about_to_change();
-    sim.inject(Fault::Spell(Trouble::SavesFail(0), FOREVER));
+    sim.inject(Fault::Disrupt(Disruption::SavesFail(0), FOREVER));
     sim.run_until(40 * SEC, has_changed);
     sim.lose_api(0);
     sim.cut(0, &[2, 3, 4], FOREVER);
-    sim.inject(Fault::Agent(0, Blow::Kill(FOREVER)));
-    sim.inject(Fault::Keeper(0, Blow::Kill(0)));
+    sim.inject(Fault::Agent(0, ProcessFault::Kill(FOREVER)));
+    sim.inject(Fault::Keeper(0, ProcessFault::Kill(0)));
     sim.run_for(30 * SEC);
     sim.assert_nobody_fenced();
 }

@@ -18,7 +18,7 @@ fn hanging_by_one_guardian(timing: Timing) -> Sim {
     let mut sim = cluster(3, timing);
     sim.lose_api(0);
     sim.cut(0, &[1], FOREVER);
-    sim.wait_for(10 * SEC, |state| state.tally[Seen::Query] > 0);
+    sim.wait_for(10 * SEC, |state| state.coverage[Seen::Query] > 0);
     sim
 }
 
@@ -31,7 +31,7 @@ fn a_guardian_that_still_hears_the_ward_blocks_the_proof() {
 fn a_restarted_guardian_does_not_attest_to_what_it_has_forgotten() {
     let mut sim = hanging_by_one_guardian(Timing::FAST);
     sim.cut(0, &[2], 1_800 * MS);
-    sim.inject(Fault::Keeper(2, Blow::Kill(0)));
+    sim.inject(Fault::Keeper(2, ProcessFault::Kill(0)));
     sim.run_for(10 * SEC);
     sim.assert_nobody_fenced();
 }
@@ -41,12 +41,12 @@ fn silences_that_do_not_overlap_make_no_proof() {
     let mut survived = 0;
     for phase in 0..8 {
         let mut sim = hanging_by_one_guardian(Timing { watchdog_ms: 200, ..Timing::FAST });
-        sim.link(Nodes::One(1), Nodes::One(2), LinkHarm::Delay(1_500 * MS), FOREVER);
+        sim.link(Nodes::One(1), Nodes::One(2), LinkFault::Delay(1_500 * MS), FOREVER);
         sim.run_for(6 * SEC + phase * 400 * MS);
         sim.cut(0, &[2], FOREVER);
         sim.run_for(2 * SEC);
         let queries = sim.count(Seen::Query);
-        if sim.run_until(600 * MS, |state| state.tally[Seen::Query] > queries) {
+        if sim.run_until(600 * MS, |state| state.coverage[Seen::Query] > queries) {
             sim.inject(Fault::Heal);
             sim.lose_api(0);
             sim.cut(0, &[2], FOREVER);
@@ -63,7 +63,7 @@ fn answers_to_an_earlier_query_make_no_proof() {
     sim.lose_api(0);
     sim.cut(0, &[1], FOREVER);
     sim.cut(0, &[2], 15 * SEC);
-    sim.link(Nodes::One(2), Nodes::One(1), LinkHarm::Delay(15 * SEC), FOREVER);
+    sim.link(Nodes::One(2), Nodes::One(1), LinkFault::Delay(15 * SEC), FOREVER);
     sim.run_for(16 * SEC);
     sim.cut(0, &[3], FOREVER);
     sim.run_for(20 * SEC);
@@ -76,8 +76,8 @@ fn a_proof_about_an_old_version_of_the_lease_fences_nobody() {
         // Unarmed, the prover can stall for long with no guardian.
         setup.machines[1].control_plane = true;
         let mut sim = settled(setup);
-        sim.link(Nodes::One(0), Nodes::One(1), LinkHarm::Cut, FOREVER);
-        sim.trap(Moment::After, Call::ReadLease, skip, 1, Blow::Stall(6 * SEC));
+        sim.link(Nodes::One(0), Nodes::One(1), LinkFault::Cut, FOREVER);
+        sim.trap(Moment::After, Call::ReadLease, skip, 1, ProcessFault::Stall(6 * SEC));
         sim.run_for(15 * SEC);
         sim.assert_nobody_fenced();
     }
@@ -85,11 +85,11 @@ fn a_proof_about_an_old_version_of_the_lease_fences_nobody() {
 
 fn replayed_packets_cost_no_permit_and_keep_no_dead_node_alive() {
     let mut sim = cluster(3, Timing::FAST);
-    sim.api(Nodes::One(1), ApiHarm::Hangs, FOREVER);
-    sim.link(Nodes::All, Nodes::All, LinkHarm::Replay(60 * SEC), FOREVER);
+    sim.api(Nodes::One(1), ApiFault::Hangs, FOREVER);
+    sim.link(Nodes::All, Nodes::All, LinkFault::Replay(60 * SEC), FOREVER);
     for node in 0..3 {
         sim.run_for(5 * SEC);
-        sim.inject(Fault::Keeper(node, Blow::Kill(0)));
+        sim.inject(Fault::Keeper(node, ProcessFault::Kill(0)));
     }
     sim.run_for(5 * SEC);
     sim.assert_nobody_fenced();
@@ -101,8 +101,9 @@ fn a_ward_of_an_unknown_version_is_left_alone() {
     let mut setup = Setup::new(3, Timing::FAST);
     setup.machines[0].newer = true;
     let mut sim = settled(setup);
-    assert_eq!((sim.lease(0), sim.guardians(1)), (Lease::Armed, vec![2]));
+    let before = (sim.lease(0), sim.guardians(1));
     sim.inject(Fault::Crash(0, FOREVER));
     sim.run_for(30 * SEC);
     sim.assert_nobody_fenced();
+    assert_eq!(before, (Lease::Armed, vec![2]));
 }

@@ -15,7 +15,7 @@ scenarios![
     a_dead_kubelet_or_runtime_is_a_ground_only_by_choice,
 ];
 
-fn ground(sim: &Sim, node: usize) -> Option<FenceReason> {
+fn reason(sim: &Sim, node: usize) -> Option<FenceReason> {
     sim.state().api.record(node)?.fence.as_ref()?.requested
 }
 
@@ -24,14 +24,14 @@ fn the_budget_limits_requests_until_a_node_rejoins() {
         let mut setup = Setup::new(8, BRISK);
         setup.settings.budget = budget;
         let mut sim = settled(setup);
-        sim.api(Nodes::Among(vec![0, 1, 2]), ApiHarm::Hangs, FOREVER);
+        sim.api(Nodes::Among(vec![0, 1, 2]), ApiFault::Hangs, FOREVER);
         sim.run_for(200 * SEC);
         let (fenced, spared): (Vec<_>, Vec<_>) = (0..3).partition(|node| sim.resets()[*node] > 0);
         assert_eq!(fenced.len(), slots);
-        assert!(spared.iter().all(|node| sim.said(Kind::FenceRefused, *node) && !sim.tainted(*node)));
+        assert!(spared.iter().all(|node| sim.said(EventReason::FenceRefused, *node) && !sim.tainted(*node)));
         if let Some(first) = fenced.first() {
             sim.inject(Fault::Heal);
-            sim.api(Nodes::Among(spared), ApiHarm::Hangs, FOREVER);
+            sim.api(Nodes::Among(spared), ApiFault::Hangs, FOREVER);
             sim.inject(Fault::PowerOn(*first));
             sim.run_for(200 * SEC);
             assert_eq!(sim.resets().iter().sum::<usize>(), slots + 1);
@@ -45,16 +45,16 @@ fn a_deleted_node_gives_up_its_slot() {
     sim.wait_for_failover(0, 30 * SEC);
     sim.inject(Fault::RequestFence(1));
     sim.run_for(20 * SEC);
-    assert!(sim.said(Kind::FenceRefused, 1));
+    assert!(sim.said(EventReason::FenceRefused, 1));
     sim.inject(Fault::DeleteNode(0, FOREVER));
     sim.wait_for_failover(1, 30 * SEC);
 }
 
 fn an_api_that_returns_to_some_nodes_first_fences_nobody() {
-    for (seed, harm) in (0..6).zip([ApiHarm::Refused, ApiHarm::Hangs, ApiHarm::ReadOnly].into_iter().cycle()) {
+    for (seed, fault) in (0..6).zip([ApiFault::Refused, ApiFault::Hangs, ApiFault::ReadOnly].into_iter().cycle()) {
         let mut sim = settled(Setup { seed, ..Setup::new(4, BRISK) });
-        sim.api(Nodes::All, harm, (200 + seed) * SEC);
-        sim.api(Nodes::Among(vec![0, 1]), harm, (245 + seed) * SEC);
+        sim.api(Nodes::All, fault, (200 + seed) * SEC);
+        sim.api(Nodes::Among(vec![0, 1]), fault, (245 + seed) * SEC);
         sim.run_for(350 * SEC);
         sim.assert_nobody_fenced();
     }
@@ -62,7 +62,7 @@ fn an_api_that_returns_to_some_nodes_first_fences_nobody() {
 
 fn a_bad_credential_is_no_partition() {
     let mut sim = cluster(3, BRISK);
-    sim.api(Nodes::One(0), ApiHarm::BadCredential, FOREVER);
+    sim.api(Nodes::One(0), ApiFault::BadCredential, FOREVER);
     sim.run_for(600 * SEC);
     sim.heal();
     sim.assert_nobody_fenced();
@@ -72,17 +72,17 @@ fn an_operator_can_request_a_fence() {
     let mut sim = cluster(2, Timing::DEFAULT);
     sim.inject(Fault::RequestFence(0));
     sim.wait_for_failover(0, 45 * SEC);
-    assert_eq!(ground(&sim, 0), Some(FenceReason::Operator));
+    assert_eq!(reason(&sim, 0), Some(FenceReason::Operator));
     sim.inject(Fault::PowerOn(0));
-    sim.rest();
+    sim.converge();
     sim.run_for(90 * SEC);
     assert_eq!((sim.resets(), sim.state().api.node(0).unwrap().fence_request.clone()), (vec![1, 0], None));
 }
 
 fn a_request_that_the_node_sees_late_fences_nobody() {
     let away = 100 * SEC;
-    let no_api = Fault::Spell(Trouble::Api(Nodes::One(0), ApiHarm::BadCredential), away);
-    for fault in [Fault::Agent(0, Blow::Kill(away)), Fault::Agent(0, Blow::Stall(away)), no_api] {
+    let no_api = Fault::Disrupt(Disruption::Api(Nodes::One(0), ApiFault::BadCredential), away);
+    for fault in [Fault::Agent(0, ProcessFault::Kill(away)), Fault::Agent(0, ProcessFault::Stall(away)), no_api] {
         let mut sim = cluster(3, BRISK);
         sim.inject(fault);
         sim.run_for(away - 20 * SEC);
@@ -94,14 +94,16 @@ fn a_request_that_the_node_sees_late_fences_nobody() {
 }
 
 fn a_dead_kubelet_or_runtime_is_a_ground_only_by_choice() {
-    let cases =
-        [(Trouble::KubeletDown(0), FenceReason::DeadKubelet), (Trouble::RuntimeDown(0), FenceReason::DeadRuntime)];
-    for ((trouble, expected), chosen) in cases.into_iter().flat_map(|case| [(case.clone(), false), (case, true)]) {
+    let cases = [
+        (Disruption::KubeletDown(0), FenceReason::DeadKubelet),
+        (Disruption::RuntimeDown(0), FenceReason::DeadRuntime),
+    ];
+    for ((disruption, expected), chosen) in cases.into_iter().flat_map(|case| [(case.clone(), false), (case, true)]) {
         let mut setup = Setup::new(3, BRISK);
         (setup.settings.on_dead_kubelet, setup.settings.on_dead_runtime) = (chosen, chosen);
         let mut sim = settled(setup);
-        sim.inject(Fault::Spell(trouble, FOREVER));
+        sim.inject(Fault::Disrupt(disruption, FOREVER));
         sim.run_for(150 * SEC);
-        assert_eq!((sim.tainted(0), ground(&sim, 0)), (chosen, chosen.then_some(expected)));
+        assert_eq!((sim.tainted(0), reason(&sim, 0)), (chosen, chosen.then_some(expected)));
     }
 }

@@ -1,5 +1,6 @@
 //! The fixed set of seeds, and checks on the simulator itself.
 
+mod rule_table;
 mod scale;
 
 use crate::world::Seen;
@@ -11,9 +12,9 @@ const FIXED_SEEDS: u64 = 1_000;
 fn the_fixed_seeds_pass_and_reach_every_kind_of_event() {
     let outcome = seed::run_all(0..FIXED_SEEDS, 5);
     assert!(outcome.failures.is_empty(), "see one with `make replay SEED=N`: {:#?}", outcome.failures);
-    let missed: Vec<_> = Seen::ALL.iter().filter(|seen| outcome.tally[**seen] == 0).collect();
+    let missed: Vec<_> = Seen::ALL.iter().filter(|seen| outcome.coverage[**seen] == 0).collect();
     assert!(missed.is_empty(), "no seed reaches {missed:?}");
-    println!("{} s of cluster time reached {:#?}", outcome.virtual_seconds, outcome.tally);
+    println!("{} s of cluster time reached {:#?}", outcome.virtual_seconds, outcome.coverage);
 }
 
 #[test]
@@ -21,7 +22,7 @@ fn a_seed_replays_exactly() {
     for seed in 0..10 {
         let [first, second] = [seed::run(seed), seed::run(seed)];
         let (first, second) = (first.state(), second.state());
-        assert_eq!((first.now, &first.tally, &first.notices), (second.now, &second.tally, &second.notices));
+        assert_eq!((first.now, &first.coverage, &first.events), (second.now, &second.coverage, &second.events));
     }
 }
 

@@ -2,7 +2,7 @@
 
 use crate::check::Depth;
 use crate::fleet;
-use crate::seed::{COARSE, come_to_rest};
+use crate::seed::{COARSE, converge};
 use crate::world::{FOREVER, Fault, SEC};
 
 const NODES: usize = 240;
@@ -30,7 +30,7 @@ fn the_survivors_of_a_zone_take_turns_to_replace_their_guardians() {
     sim.run_for(28 * SEC);
     assert!(lost.clone().all(|node| sim.state().api.tainted(node)));
     let began = sim.now();
-    let meter = fleet::metered(&mut sim, |sim| come_to_rest(sim, Depth::Full));
+    let meter = fleet::metered(&mut sim, |sim| converge(sim, Depth::Full));
     assert!(meter.lists.peak < NODES / 2, "{} lists in one second", meter.lists.peak);
     assert!(sim.now() - began <= 20 * SEC && sim.state().hosts.iter().all(|host| host.resets.is_empty()));
 }

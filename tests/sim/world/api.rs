@@ -6,22 +6,24 @@ use std::sync::Arc;
 
 use super::{Nanos, Seen, State};
 use crate::check::Fact;
-use crate::protocol::agent::{Api, ApiFailure};
+use crate::protocol::VERSION;
 use crate::protocol::budget::{BudgetSlots, Slot};
 use crate::protocol::choice::ring_position;
 use crate::protocol::ids::{BootId, NodeName, NodeUid, Version, listed};
 use crate::protocol::node::{Edit, Node, Taint};
 use crate::protocol::record::{self, Lease, Outcome, Record};
+use crate::protocol::world::{Api, ApiFailure};
+
+/// The UID of the pod on each node that tolerates the taint, as Belay's own does.
+pub const TOLERANT_POD: u64 = 0;
 
 #[derive(Default)]
 pub struct Store {
     /// The objects about each machine.
     pub entries: Vec<Entry>,
-    pub ledger: BudgetSlots,
+    pub budget: BudgetSlots,
     /// The ordinals of the pods that wait for a node.
     pub pending_pods: Vec<usize>,
-    /// How long a guardian waits for Kubernetes to mark a pod, which it never does here.
-    pub head_start: std::time::Duration,
     ring: BTreeSet<(usize, usize)>,
     wards: BTreeMap<NodeUid, BTreeSet<usize>>,
 }
@@ -30,6 +32,8 @@ pub struct Store {
 pub struct Entry {
     pub node: Option<Arc<Node>>,
     pub node_changed: Nanos,
+    /// When Belay last tainted it.
+    pub tainted: Nanos,
     pub lease: Option<Lease>,
     pub kubelet_renewed: Option<Nanos>,
     /// When the kubelet last ended a pause of about a minute or more in its renewals.
@@ -40,13 +44,26 @@ pub struct Entry {
     pub idle_volumes: Vec<usize>,
 }
 
-/// A pod of a StatefulSet.
+/// A pod that does not tolerate the taint.
 #[derive(Clone, Debug)]
 pub struct Pod {
     pub ordinal: usize,
     pub uid: u64,
     /// The boot that last started its containers.
     pub started_by: Option<BootId>,
+    /// Kubernetes has marked it for deletion.
+    pub marked: bool,
+}
+
+impl Pod {
+    pub fn new(ordinal: usize, uid: u64) -> Self {
+        Self { ordinal, uid, started_by: None, marked: false }
+    }
+
+    /// Whether it is a StatefulSet's, as two in three are. The others are a ReplicaSet's.
+    pub fn keeps_name(&self) -> bool {
+        self.ordinal % 3 != 2
+    }
 }
 
 pub fn index(name: &NodeName) -> usize {
@@ -54,7 +71,7 @@ pub fn index(name: &NodeName) -> usize {
 }
 
 /// Whether an armed node takes other guardians.
-pub fn changes_guard(old: &Record, new: &Record) -> bool {
+pub fn changes_guardians(old: &Record, new: &Record) -> bool {
     old.state == record::State::Armed && new.state == record::State::Armed && old.guardians != new.guardians
 }
 
@@ -103,20 +120,24 @@ impl State {
     pub(super) fn put_node(&mut self, node: usize, new: Option<Node>) {
         let entry = &mut self.api.entries[node];
         (entry.node, entry.node_changed) = (new.map(Arc::new), self.now);
-        self.witness(Fact::NodeChanged(node));
+        self.show_checker(Fact::NodeChanged(node));
     }
 
     pub(super) fn edit_node(&mut self, by: usize, node: usize, version: &Version, edit: Edit) -> Api<()> {
         let old = self.api.node(node).filter(|node| node.version == *version).ok_or(ApiFailure::Conflict)?;
         trace!(self, by, "edits Node n{node}: {edit:?}");
         match (&edit, &old.taint) {
-            (Edit::Taint(_), _) => self.tally.note(Seen::Taint),
-            (Edit::Untaint, Taint::Ours(_)) => self.tally.note(Seen::Rejoin),
+            (Edit::Taint(_), _) => {
+                self.coverage.note(Seen::Taint);
+                self.api.entries[node].tainted = self.now;
+                self.after(self.setup.marks_pods_in, move |state| state.mark_pods(node));
+            }
+            (Edit::Untaint, Taint::Ours(_)) => self.coverage.note(Seen::Rejoin),
             _ => {}
         }
-        self.witness(Fact::NodeEdit { by, node, edit: &edit });
+        self.show_checker(Fact::NodeEdit { by, node, edit: &edit });
         self.change_node(node, |node| match edit {
-            Edit::Enrol(boot) => node.agent_boot = Some(boot),
+            Edit::SetBootId(boot) => node.agent_boot = Some(boot),
             Edit::Taint(boot) => node.taint = Taint::Ours(boot),
             Edit::Untaint => node.taint = Taint::Absent,
             Edit::DropRequest => node.fence_request = None,
@@ -126,8 +147,12 @@ impl State {
 
     pub(super) fn read_lease(&self, by: usize, node: usize) -> Option<Lease> {
         let lease = self.api.entries[node].lease.clone()?;
-        let readable = by == node || !self.hosts[node].machine.newer;
-        Some(Lease { record: lease.record.filter(|_| readable), ..lease })
+        let host = &self.hosts[node];
+        let as_read = |record: Arc<Record>| match host.machine.newer && by != node {
+            true => Arc::new(Record { protocol: VERSION + 1, ..Record::clone(&record) }),
+            false => record,
+        };
+        Some(Lease::new(host.name.as_str(), lease.version, lease.record.map(as_read)))
     }
 
     pub(super) fn write_lease(&mut self, by: usize, version: Option<Version>, new: Record) -> Api<Lease> {
@@ -144,17 +169,17 @@ impl State {
             new.why.as_ref().map_or("", |why| &why.reason),
             listed(new.guardians.iter().map(|guardian| &guardian.name))
         );
-        self.witness(Fact::LeaseWrite { by, node, new: &new });
+        self.show_checker(Fact::LeaseWrite { by, node, new: &new });
         use record::State::*;
         match (self.api.record(node), new.state) {
             // The API server does not commit a write that changes nothing.
             (Some(old), _) if *old == new => return self.api.entries[node].lease.clone().ok_or(ApiFailure::Conflict),
-            (Some(old), _) if changes_guard(old, &new) => self.tally.note(Seen::GuardianChange),
-            (Some(old), Armed) if old.state == Unarmed => self.tally.note(Seen::Arming),
-            (Some(old), Unarmed) if old.state == Armed && old.boot == new.boot => self.tally.note(Seen::Disarming),
-            (Some(old), Fenced) if old.state == Armed => self.tally.note(Seen::Fence),
+            (Some(old), _) if changes_guardians(old, &new) => self.coverage.note(Seen::GuardianChange),
+            (Some(old), Armed) if old.state == Unarmed => self.coverage.note(Seen::Arming),
+            (Some(old), Unarmed) if old.state == Armed && old.boot == new.boot => self.coverage.note(Seen::Disarming),
+            (Some(old), Fenced) if old.state == Armed => self.coverage.note(Seen::Fence),
             (_, Fenced) if new.fence.as_ref().is_some_and(|fence| fence.outcome == Some(Outcome::Superseded)) => {
-                self.tally.note(Seen::Superseded)
+                self.coverage.note(Seen::Superseded)
             }
             _ => {}
         }
@@ -184,14 +209,23 @@ impl State {
     }
 
     pub(super) fn force_delete(&mut self, by: usize, node: usize, uid: u64) {
+        if uid == TOLERANT_POD {
+            self.show_checker(Fact::TolerantPodDeleted(node));
+        }
         let Some(pod) = self.api.entries[node].pods.iter().find(|pod| pod.uid == uid).cloned() else { return };
         trace!(self, by, "force-deletes {pod:?} of n{node}");
-        self.witness(Fact::ForceDelete { node, pod: &pod });
-        self.tally.note(Seen::PodForceDeleted);
+        self.show_checker(Fact::ForceDelete { node, pod: &pod });
+        self.coverage.note(Seen::PodForceDeleted);
         self.remove_pods(node, |pod| pod.uid == uid);
     }
 
-    /// The StatefulSet makes a new pod of the same name for each one that is gone.
+    /// Kubernetes' own taint eviction.
+    fn mark_pods(&mut self, node: usize) {
+        let tainted = self.api.tainted(node);
+        self.api.entries[node].pods.iter_mut().for_each(|pod| pod.marked |= tainted);
+    }
+
+    /// Its controller makes a new pod for each one that is gone.
     pub(super) fn remove_pods(&mut self, node: usize, which: impl Fn(&Pod) -> bool) {
         let entry = &mut self.api.entries[node];
         for pod in entry.pods.extract_if(.., |pod| which(pod)) {
@@ -200,14 +234,18 @@ impl State {
         }
     }
 
-    pub(super) fn write_ledger(&mut self, by: usize, version: Option<Version>, slots: Vec<Slot>) -> Api<()> {
-        if self.api.ledger.version != version {
+    pub(super) fn write_budget(&mut self, by: usize, version: Option<Version>, slots: Vec<Slot>) -> Api<()> {
+        if self.api.budget.version != version {
             return Err(ApiFailure::Conflict);
         }
         trace!(self, by, "writes the budget's slots: {}", listed(slots.iter().map(|slot| &slot.boot)));
-        self.witness(Fact::LedgerWrite(&slots));
-        self.tally.note(if slots.len() < self.api.ledger.slots.len() { Seen::SlotReturned } else { Seen::SlotTaken });
-        self.api.ledger = BudgetSlots { version: Some(self.next_version(version.as_ref())), slots };
+        self.show_checker(Fact::BudgetWrite(&slots));
+        self.coverage.note(if slots.len() < self.api.budget.slots.len() {
+            Seen::SlotReturned
+        } else {
+            Seen::SlotTaken
+        });
+        self.api.budget = BudgetSlots { version: Some(self.next_version(version.as_ref())), slots };
         Ok(())
     }
 }

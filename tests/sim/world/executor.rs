@@ -1,14 +1,14 @@
 //! Runs the agents' futures between the events of the world.
 
-use std::cell::{Ref, RefCell, RefMut};
+use std::cell::{OnceCell, Ref, RefCell, RefMut};
 use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Wake, Waker};
 
-use super::agent::Port;
-use super::{Nanos, Setup, State};
+use super::agent::SimWorld;
+use super::{Misconfiguration, Nanos, Setup, State};
 use crate::protocol::agent::Agent;
 use crate::protocol::ids::Ward;
 
@@ -23,7 +23,7 @@ pub struct Sim {
 
 struct Task {
     id: u64,
-    agent: Rc<Agent<Port>>,
+    agent: Rc<Agent<SimWorld>>,
     future: Pin<Box<dyn Future<Output = ()>>>,
     woken: Arc<Flag>,
     waker: Waker,
@@ -62,8 +62,8 @@ impl Sim {
     pub fn run_until(&mut self, most: Nanos, reached: impl Fn(&State) -> bool) -> bool {
         let limit = self.now() + most;
         loop {
-            while let Some(node) = { self.state.borrow_mut().stirred.pop() } {
-                self.attend(node);
+            while let Some(node) = { self.state.borrow_mut().runnable.pop() } {
+                self.poll_agent(node);
             }
             let mut state = self.state.borrow_mut();
             if reached(&state) {
@@ -77,7 +77,7 @@ impl Sim {
     }
 
     /// Makes the node's task match its process, and polls it until it waits.
-    fn attend(&mut self, node: usize) {
+    fn poll_agent(&mut self, node: usize) {
         if self.tasks.len() <= node {
             self.tasks.resize_with(node + 1, || None);
         }
@@ -94,8 +94,12 @@ impl Sim {
             let task = match &mut self.tasks[node] {
                 Some(task) if task.id == run.id => task,
                 other => {
-                    let port = Port { state: self.state.clone(), node, id: run.id, clock: host.boot.clock };
-                    other.insert(Task::new(port, Ward { name: host.name.clone(), boot: host.boot.id.clone() }))
+                    let (clock, misconfiguration) = (host.boot.clock, host.machine.misconfiguration);
+                    let (state, cluster) = (self.state.clone(), OnceCell::new());
+                    let world = SimWorld { state, node, id: run.id, clock, misconfiguration, cluster };
+                    let renamed = misconfiguration == Some(Misconfiguration::AnotherName);
+                    let name = if renamed { "renamed".into() } else { host.name.clone() };
+                    other.insert(Task::new(world, Ward { name, boot: host.boot.id.clone() }))
                 }
             };
             if std::mem::take(&mut run.sigterm) {
@@ -117,9 +121,9 @@ impl Sim {
 }
 
 impl Task {
-    fn new(port: Port, me: Ward) -> Self {
-        let (id, woken) = (port.id, Arc::new(Flag(AtomicBool::new(true))));
-        let agent = Rc::new(Agent::new(port, me));
+    fn new(world: SimWorld, me: Ward) -> Self {
+        let (id, woken) = (world.id, Arc::new(Flag(AtomicBool::new(true))));
+        let agent = Rc::new(Agent::new(world, me));
         let running = agent.clone();
         Self { id, agent, future: Box::pin(async move { running.run().await }), waker: woken.clone().into(), woken }
     }

@@ -2,14 +2,14 @@
 
 use std::fmt;
 
+use super::disruption::Period;
 use super::keeper::Input;
-use super::trouble::Spell;
 use super::{
-    AgentTrap, Device, FOREVER, KeeperTrap, LinkHarm, MS, Machine, Nanos, Nodes, SEC, State, Trouble, network,
+    AgentTrap, Device, Disruption, FOREVER, KeeperTrap, LinkFault, MS, Machine, Nanos, Nodes, SEC, State, network,
 };
 use crate::protocol::node::{Mode, Taint};
+use crate::protocol::operator_request::OperatorRequest;
 use crate::protocol::record::Lease;
-use crate::protocol::request::OperatorRequest;
 use crate::protocol::time::Timing;
 
 /// From SIGTERM to SIGKILL.
@@ -18,23 +18,23 @@ const GRACE: Nanos = 30 * SEC;
 /// A fault. Each length is in true time, and `FOREVER` is allowed.
 #[derive(Clone, Debug)]
 pub enum Fault {
-    /// A trouble, for this long.
-    Spell(Trouble, Nanos),
+    /// A disruption, for this long.
+    Disrupt(Disruption, Nanos),
     /// No packet passes between these nodes and the others, for this long.
     Partition(Vec<usize>, Nanos),
-    /// Every trouble ends, and every trap is taken away.
+    /// Every disruption ends, and every trap is taken away.
     Heal,
     /// The power fails, and is back after this long.
     Crash(usize, Nanos),
     PowerOn(usize),
     /// Nothing runs on the machine for this long, but for its watchdog.
     Hang(usize, Nanos),
-    Keeper(usize, Blow),
-    Agent(usize, Blow),
+    Keeper(usize, ProcessFault),
+    Agent(usize, ProcessFault),
     TrapKeeper(usize, KeeperTrap),
     TrapAgents(AgentTrap),
     /// For this long, just before the watchdog would fire, the keeper is killed, or started if it is dead.
-    Cling(usize, Nanos),
+    RestartAtDeadline(usize, Nanos),
     /// SIGTERM to agent and keeper, then SIGKILL. They start again this long after they have ended.
     Terminate(usize, Nanos),
     /// SIGTERM to the agent alone, or the keeper alone, which starts again after this long.
@@ -47,6 +47,8 @@ pub enum Fault {
     DeleteNode(usize, Nanos),
     DeleteLease(usize),
     DamageLease(usize),
+    /// The key's Secret is deleted, so that an agent makes a new key.
+    RotateKey,
     ChangeAddress(usize),
     /// A missing or busy watchdog becomes usable.
     FreeDevice(usize),
@@ -66,10 +68,10 @@ pub enum Fault {
 
 /// What happens to a process.
 #[derive(Clone, Copy, Debug)]
-pub enum Blow {
+pub enum ProcessFault {
     Stall(Nanos),
     /// It stalls until just before the watchdog fires.
-    StallToTheBrink,
+    StallToDeadline,
     /// It is killed, and starts again after this long.
     Kill(Nanos),
 }
@@ -80,11 +82,11 @@ pub enum Moment {
     After,
 }
 
-impl fmt::Display for Blow {
+impl fmt::Display for ProcessFault {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
             Self::Stall(span) => write!(f, "stalls for {} ms", span / MS),
-            Self::StallToTheBrink => write!(f, "stalls until the watchdog is about to fire"),
+            Self::StallToDeadline => write!(f, "stalls until the watchdog is about to fire"),
             Self::Kill(FOREVER) => write!(f, "killed for good"),
             Self::Kill(span) => write!(f, "killed, back in {} ms", span / MS),
         }
@@ -97,14 +99,14 @@ impl State {
             println!("{:10.4} --- {fault:?}", self.now as f64 / 1e9);
         }
         match fault {
-            Fault::Spell(trouble, span) => self.begin(trouble, span),
+            Fault::Disrupt(disruption, span) => self.begin(disruption, span),
             Fault::Partition(side, span) => {
                 let (inside, outside) = (Nodes::Among(side.clone()), Nodes::Except(side));
-                self.begin(Trouble::Link(inside.clone(), outside.clone(), LinkHarm::Cut), span);
-                self.begin(Trouble::Link(outside, inside, LinkHarm::Cut), span);
+                self.begin(Disruption::Link(inside.clone(), outside.clone(), LinkFault::Cut), span);
+                self.begin(Disruption::Link(outside, inside, LinkFault::Cut), span);
             }
             Fault::Heal => {
-                self.troubles.end(self.now, |_| true);
+                self.disruptions.end(self.now, |_| true);
                 self.agent_traps.clear();
                 self.hosts.iter_mut().for_each(|host| host.boot.keeper_traps.clear());
             }
@@ -114,14 +116,14 @@ impl State {
             Fault::Hang(node, span) => {
                 let boot = &mut self.hosts[node].boot;
                 boot.frozen_until = boot.frozen_until.max(self.now + span);
-                self.strike_keeper(node, Blow::Stall(span));
-                self.strike_agent(node, Blow::Stall(span));
+                self.hit_keeper(node, ProcessFault::Stall(span));
+                self.hit_agent(node, ProcessFault::Stall(span));
             }
-            Fault::Keeper(node, blow) => self.strike_keeper(node, blow),
-            Fault::Agent(node, blow) => self.strike_agent(node, blow),
+            Fault::Keeper(node, process_fault) => self.hit_keeper(node, process_fault),
+            Fault::Agent(node, process_fault) => self.hit_agent(node, process_fault),
             Fault::TrapKeeper(node, trap) => self.hosts[node].boot.keeper_traps.push(trap),
             Fault::TrapAgents(trap) => self.agent_traps.push(trap),
-            Fault::Cling(node, span) => self.cling(node, self.now + span),
+            Fault::RestartAtDeadline(node, span) => self.restart_at_deadline(node, self.now + span),
             Fault::Terminate(node, gap) => self.terminate(node, [true, true], gap),
             Fault::TerminateAgent(node, gap) => self.terminate(node, [true, false], gap),
             Fault::TerminateKeeper(node, gap) => self.terminate(node, [false, true], gap),
@@ -141,6 +143,7 @@ impl State {
                 self.api.entries[node].lease =
                     old.map(|old| Lease { version: self.next_version(Some(&old.version)), record: None });
             }
+            Fault::RotateKey => self.secret.delete(self.now),
             Fault::ChangeAddress(node) => {
                 self.hosts[node].address = network::address(node, self.rng.u8(1..));
                 self.note_health(node);
@@ -155,7 +158,7 @@ impl State {
                 .change_node(node, |node| (node.mode, node.enabled) = (mode.map(Into::into), enabled.map(Into::into))),
             Fault::Configure(nodes, mode, timing) => {
                 for (_, host) in self.hosts.iter_mut().enumerate().filter(|(node, _)| nodes.has(*node)) {
-                    (host.settings.mode, host.settings.terms.timing) = (mode, timing);
+                    (host.settings.mode, host.settings.params.timing) = (mode, timing);
                     host.boot.profiles.push(timing);
                     host.boot.left_observe_mode |= mode != Mode::Observe;
                 }
@@ -183,10 +186,10 @@ impl State {
         }
     }
 
-    fn begin(&mut self, trouble: Trouble, span: Nanos) {
+    fn begin(&mut self, disruption: Disruption, span: Nanos) {
         let until = self.now + span;
-        self.troubles.begin(Spell { trouble, from: self.now, until });
-        self.after(span, move |state| state.troubles.end(until, |spell| spell.until <= until));
+        self.disruptions.begin(Period { disruption, from: self.now, until });
+        self.after(span, move |state| state.disruptions.end(until, |period| period.until <= until));
     }
 
     fn swap_taint(&mut self, node: usize, old: Taint, new: Taint) {
@@ -195,19 +198,20 @@ impl State {
         }
     }
 
-    fn cling(&mut self, node: usize, until: Nanos) {
-        let brink = |state: &State| state.hosts[node].boot.dog.deadline.map(|at| at.saturating_sub(state.now + MS));
+    fn restart_at_deadline(&mut self, node: usize, until: Nanos) {
+        let time_left =
+            |state: &State| state.hosts[node].boot.watchdog.deadline.map(|at| at.saturating_sub(state.now + MS));
         if self.now >= until {
             return self.start_keeper(node);
         }
-        if brink(self) == Some(0) {
+        if time_left(self) == Some(0) {
             match self.hosts[node].boot.keeper {
-                Some(_) => self.strike_keeper(node, Blow::Kill(FOREVER)),
+                Some(_) => self.hit_keeper(node, ProcessFault::Kill(FOREVER)),
                 None => self.start_keeper(node),
             }
         }
-        let next = brink(self).filter(|left| *left > 0).unwrap_or(SEC).min(until - self.now);
-        self.in_this_boot(node, next, move |state| state.cling(node, until));
+        let next = time_left(self).filter(|left| *left > 0).unwrap_or(SEC).min(until - self.now);
+        self.in_this_boot(node, next, move |state| state.restart_at_deadline(node, until));
     }
 
     fn terminate(&mut self, node: usize, [agent, keeper]: [bool; 2], gap: Nanos) {
@@ -217,7 +221,7 @@ impl State {
             run.id
         });
         let keeper = boot.keeper.as_ref().filter(|_| keeper).map(|run| run.id);
-        self.stirred.push(node);
+        self.runnable.push(node);
         if keeper.is_some() {
             self.give_keeper(node, Input::Sigterm);
         }
@@ -232,10 +236,10 @@ impl State {
             return self.in_this_boot(node, SEC / 2, move |state| state.await_end(node, runs, kill_at, gap));
         }
         if agent {
-            self.strike_agent(node, Blow::Kill(FOREVER));
+            self.hit_agent(node, ProcessFault::Kill(FOREVER));
         }
         if keeper {
-            self.strike_keeper(node, Blow::Kill(FOREVER));
+            self.hit_keeper(node, ProcessFault::Kill(FOREVER));
         }
         self.in_this_boot(node, gap, move |state| state.start_belay(node));
     }

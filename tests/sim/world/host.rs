@@ -6,14 +6,15 @@ use super::agent::AgentRun;
 use super::keeper::{KeeperRun, KeeperTrap, Obligation};
 use super::time::{Clock, History};
 use super::watchdog::Watchdog;
-use super::{Device, FOREVER, MOST_DRIFT, MS, Nanos, SEC, Seen, State, network};
+use super::{Device, FOREVER, KeySet, MOST_DRIFT, MS, Misconfiguration, Nanos, SEC, Seen, State, network};
 use crate::check::Fact;
-use crate::protocol::agent::Settings;
+use crate::protocol::control;
 use crate::protocol::ids::{BootId, NodeName, NodeUid};
 use crate::protocol::keeper::Saved;
 use crate::protocol::message::FenceRequest;
 use crate::protocol::node::Mode;
 use crate::protocol::time::Timing;
+use crate::protocol::world::Settings;
 
 /// What stays the same about a machine from boot to boot, unless a fault changes it.
 #[derive(Clone, Debug)]
@@ -27,6 +28,8 @@ pub struct Machine {
     pub belay: bool,
     /// It runs a later protocol version, so no other node can read its Lease.
     pub newer: bool,
+    /// What is wrong with the agents that start on it.
+    pub misconfiguration: Option<Misconfiguration>,
     /// The error of its clock. `None` draws one for each boot.
     pub ppm: Option<i64>,
     /// From a reset to the next boot.
@@ -45,6 +48,7 @@ impl Default for Machine {
             control_plane: false,
             belay: true,
             newer: false,
+            misconfiguration: None,
             ppm: None,
             boots_in: FOREVER,
             belay_starts_in: 500 * MS,
@@ -66,6 +70,8 @@ pub struct Host {
     pub resets: Vec<Nanos>,
     /// As whom and where its keeper was able to answer.
     pub serving: History<Option<(NodeUid, SocketAddr)>>,
+    /// The keys that its keeper holds, or last held.
+    pub keys: History<KeySet>,
 }
 
 pub struct Boot {
@@ -74,12 +80,13 @@ pub struct Boot {
     /// It is over, and another will follow.
     pub returns: bool,
     pub clock: Clock,
-    pub dog: Watchdog,
+    pub watchdog: Watchdog,
     pub keeper: Option<KeeperRun>,
     pub agent: Option<AgentRun>,
     pub keeper_traps: Vec<KeeperTrap>,
-    /// The file in `/run`, and whether the last write to its state and to its basis failed.
+    /// The file in `/run`, and whether the last write to its state and to its permit failed.
     pub saved: Saved,
+    pub saved_setup: control::Setup,
     pub save_failed: [bool; 2],
     /// When a keeper last started from a file that a failed write had left out of date.
     pub stale_start: Option<Nanos>,
@@ -95,8 +102,8 @@ pub struct Boot {
     pub left_observe_mode: bool,
     /// A promise has reached its keeper.
     pub promised: bool,
-    /// The plea in the last heartbeat that left, and when a grant of that plea last arrived.
-    pub plea: Option<FenceRequest>,
+    /// The fence request in the last heartbeat that left, and when a grant of it last arrived.
+    pub request: Option<FenceRequest>,
     pub granted: Option<Nanos>,
     pub operator_asked: bool,
 }
@@ -108,11 +115,12 @@ impl Boot {
             running: true,
             returns: false,
             clock,
-            dog: Watchdog::default(),
+            watchdog: Watchdog::default(),
             keeper: None,
             agent: None,
             keeper_traps: Vec::new(),
             saved: Saved::default(),
+            saved_setup: control::Setup::default(),
             save_failed: [false; 2],
             stale_start: None,
             frozen_until: 0,
@@ -121,10 +129,10 @@ impl Boot {
             keeper_works: History::default(),
             agent_works: History::default(),
             obligation: History::default(),
-            profiles: vec![settings.terms.timing],
+            profiles: vec![settings.params.timing],
             left_observe_mode: settings.mode != Mode::Observe,
             promised: false,
-            plea: None,
+            request: None,
             granted: None,
             operator_asked: false,
         }
@@ -156,6 +164,7 @@ impl State {
             boot,
             resets: Vec::new(),
             serving: History::default(),
+            keys: History::default(),
         });
         self.api.add_machine(&self.hosts[node].name);
         self.power_on(node);
@@ -171,6 +180,7 @@ impl State {
             return;
         }
         host.boots += 1;
+        host.keys.set(self.now, KeySet::default());
         let clock = Clock { started: self.now, base, ppm: host.machine.ppm.unwrap_or(drawn) };
         host.boot = Boot::new(format!("n{node}.boot{}", host.boots).as_str().into(), clock, &host.settings);
         // A first boot is a machine that was in the cluster before Belay came.
@@ -191,10 +201,10 @@ impl State {
     /// The node resets itself.
     pub(super) fn reset(&mut self, node: usize, how: Seen) {
         trace!(self, node, "RESETS: {how:?}");
-        self.witness(Fact::Resets(node));
-        self.tally.note(how);
+        self.show_checker(Fact::Resets(node));
+        self.coverage.note(how);
         if self.hosts[node].boot.granted.is_some() {
-            self.tally.note(Seen::RequestedReset);
+            self.coverage.note(Seen::RequestedReset);
         }
         self.hosts[node].resets.push(self.now);
         self.power_off(node, self.hosts[node].machine.boots_in);
@@ -214,6 +224,6 @@ impl State {
         host.serving.set(now, keeper.and_then(|run| Some((run.uid.clone()?, host.address))));
         host.boot.keeper_works.set(now, keeper.is_some());
         host.boot.agent_works.set(now, host.boot.agent.as_ref().is_some_and(|run| run.stalled_until <= now));
-        self.stirred.push(node);
+        self.runnable.push(node);
     }
 }

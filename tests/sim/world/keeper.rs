@@ -2,50 +2,68 @@
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
-use std::net::SocketAddr;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::task::Waker;
 
-use super::{Blow, Event, MS, Moment, Nanos, Seen, State, Trouble};
+use super::network::Packet;
+use super::{Disruption, Event, MS, Moment, Nanos, ProcessFault, Seen, State};
 use crate::check::Fact;
-use crate::protocol::command::{Order, Report, Step, WatchdogState};
-use crate::protocol::guardians::Guardians;
+use crate::protocol::command::{Command, LeaseStep, WatchdogState};
+use crate::protocol::control::{Packets, Reply, Request, Setup};
 use crate::protocol::ids::{NodeUid, Session};
-use crate::protocol::keeper::{Action, Keeper, Saved, WatchdogOp};
-use crate::protocol::message::{Body, Message};
+use crate::protocol::keeper::{Action, Keeper, WatchdogOp};
+use crate::protocol::message::Body;
+use crate::protocol::quorum::Guardians;
 use crate::protocol::record::NodeMode;
+use crate::protocol::wire::Key;
 
 /// How many packets wait in the socket of a keeper that does not read.
 const SOCKET_BUFFER: usize = 256;
+/// For how many of its heartbeats a ward's word stands, that it cannot count on the API.
+const RELIED_ON_FOR_HEARTBEATS: u64 = 9;
 
 pub struct KeeperRun {
     pub id: u64,
     pub stalled_until: Nanos,
     /// The UID that it was given.
     pub uid: Option<NodeUid>,
+    /// When it got SIGTERM.
+    pub told_to_end: Option<Nanos>,
+    /// Until when an armed ward has said that it cannot count on the API.
+    pub relied_on_until: Nanos,
     core: Keeper,
+    setup: Setup,
+    fingerprints: Arc<[Arc<str>]>,
     inbox: VecDeque<Input>,
     /// An action that it has decided on and not yet carried out.
     held: Option<Action>,
-    /// The order that it is working on.
-    asker: Option<(Rc<Reply>, Option<Obligation>)>,
+    /// The agent whose request it is working on.
+    caller: Option<Caller>,
     timer: Nanos,
 }
 
+struct Caller {
+    slot: Rc<ReplySlot>,
+    wants_keys: bool,
+    /// All that the keeper is obliged to once the caller has the reply.
+    relief: Option<Obligation>,
+}
+
 pub enum Input {
-    Packet(SocketAddr, Message),
-    Order(Order, Rc<Reply>),
+    Packet(Packet),
+    Request(Request, Rc<ReplySlot>),
     Sigterm,
 }
 
-/// Where an order's report goes. The agent holds the other reference for as long as it waits.
+/// Where a request's reply goes. The agent holds the other reference for as long as it waits.
 #[derive(Default)]
-pub struct Reply {
-    pub report: RefCell<Option<Report>>,
+pub struct ReplySlot {
+    pub reply: RefCell<Option<Reply>>,
     pub waker: RefCell<Option<Waker>>,
 }
 
-/// What the orders that reached a keeper may oblige it to.
+/// What the commands that reached a keeper may oblige it to.
 #[derive(Clone, Default, PartialEq)]
 pub struct Obligation {
     /// To hold a permit.
@@ -54,9 +72,9 @@ pub struct Obligation {
     pub sets: Vec<Guardians>,
 }
 
-/// Strikes the keeper at its next action of one kind.
+/// Hits the keeper at its next action of one kind.
 #[derive(Clone, Copy, Debug)]
-pub struct KeeperTrap(pub Moment, pub Use, pub Blow);
+pub struct KeeperTrap(pub Moment, pub Use, pub ProcessFault);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Use {
@@ -65,7 +83,7 @@ pub enum Use {
     Feed,
     Stop,
     Save,
-    SaveBasis,
+    SavePermitStart,
     Send,
     Reset,
 }
@@ -73,12 +91,12 @@ pub enum Use {
 impl Use {
     fn of(action: &Action) -> Self {
         match action {
-            Action::Dog(WatchdogOp::Open(_)) => Self::Open,
-            Action::Dog(WatchdogOp::SetTimeout(_)) => Self::SetTimeout,
-            Action::Dog(WatchdogOp::Feed) => Self::Feed,
-            Action::Dog(WatchdogOp::Stop) => Self::Stop,
+            Action::Watchdog(WatchdogOp::Open(_)) => Self::Open,
+            Action::Watchdog(WatchdogOp::SetTimeout(_)) => Self::SetTimeout,
+            Action::Watchdog(WatchdogOp::Feed) => Self::Feed,
+            Action::Watchdog(WatchdogOp::Stop) => Self::Stop,
             Action::Save(_) => Self::Save,
-            Action::SaveBasis(_) => Self::SaveBasis,
+            Action::SavePermitStart(_) => Self::SavePermitStart,
             Action::Send(..) => Self::Send,
             Action::Reset => Self::Reset,
         }
@@ -101,21 +119,38 @@ impl State {
         }
         let core = Keeper::new(boot.clock.read(now), Session(id), boot.saved.clone());
         let uid = boot.saved.identity.as_ref().map(|identity| identity.uid.clone());
-        let inbox = VecDeque::new();
-        boot.keeper = Some(KeeperRun { id, stalled_until: 0, uid, core, inbox, held: None, asker: None, timer: 0 });
-        trace!(self, node, "keeper starts, {:?}", boot.saved.dog.duty);
+        let setup = boot.saved_setup.clone();
+        let keys = self.secret.set_of(&setup.keys);
+        boot.keeper = Some(KeeperRun {
+            id,
+            stalled_until: 0,
+            uid,
+            told_to_end: None,
+            relied_on_until: 0,
+            core,
+            fingerprints: setup.keys.iter().map(Key::fingerprint).collect(),
+            setup,
+            inbox: VecDeque::new(),
+            held: None,
+            caller: None,
+            timer: 0,
+        });
+        trace!(self, node, "keeper starts, {:?}", boot.saved.watchdog.state);
+        self.hosts[node].keys.set(now, keys);
         self.note_health(node);
         self.drive_keeper(node);
     }
 
-    pub(super) fn strike_keeper(&mut self, node: usize, blow: Blow) {
+    pub(super) fn hit_keeper(&mut self, node: usize, process_fault: ProcessFault) {
         let boot = &mut self.hosts[node].boot;
         let Some(run) = &mut boot.keeper else { return };
-        trace!(self, node, "keeper: {blow}");
-        let stall = match blow {
-            Blow::Stall(span) => span,
-            Blow::StallToTheBrink => boot.dog.deadline.map_or(0, |at| at.saturating_sub(self.now + 2 * MS)),
-            Blow::Kill(back_in) => {
+        trace!(self, node, "keeper: {process_fault}");
+        let stall = match process_fault {
+            ProcessFault::Stall(span) => span,
+            ProcessFault::StallToDeadline => {
+                boot.watchdog.deadline.map_or(0, |at| at.saturating_sub(self.now + 2 * MS))
+            }
+            ProcessFault::Kill(back_in) => {
                 boot.keeper = None;
                 self.close_watchdog(node);
                 self.note_health(node);
@@ -141,7 +176,7 @@ impl State {
         self.drive_keeper(node);
     }
 
-    /// Lets the keeper run until it has nothing to do, or is struck.
+    /// Lets the keeper run until it has nothing to do, or is hit.
     pub(super) fn drive_keeper(&mut self, node: usize) {
         let now = self.now;
         let local = self.hosts[node].boot.clock.read(now);
@@ -158,31 +193,38 @@ impl State {
             if let Some(action) = run.held.take().or_else(|| run.core.poll(local)) {
                 let kind = Use::of(&action);
                 match take_trap(&mut boot.keeper_traps, Moment::Before, kind) {
-                    Some(blow) => {
+                    Some(process_fault) => {
                         run.held = Some(action);
-                        self.catch_keeper(node, blow);
+                        self.catch_keeper(node, process_fault);
                     }
                     None => {
                         let after = take_trap(&mut boot.keeper_traps, Moment::After, kind);
                         self.carry_out(node, action);
-                        after.into_iter().for_each(|blow| self.catch_keeper(node, blow));
+                        after.into_iter().for_each(|process_fault| self.catch_keeper(node, process_fault));
                     }
                 }
-            } else if let Some((reply, relief)) = run.asker.take() {
-                if Rc::strong_count(&reply) == 1 {
-                    self.tally.note(Seen::OrderCarriedOutLate);
+            } else if let Some(Caller { slot, wants_keys, relief }) = run.caller.take() {
+                if Rc::strong_count(&slot) == 1 {
+                    self.coverage.note(Seen::CommandCarriedOutLate);
                     continue;
                 }
                 relief.into_iter().for_each(|obligation| boot.obligation.set(now, obligation));
-                reply.report.replace(Some(run.core.report(local)));
-                reply.waker.take().into_iter().for_each(|waker| self.queue.push(now, Event::Wake(node, waker)));
+                slot.reply.replace(Some(Reply {
+                    report: run.core.report(local).into(),
+                    listening: Some(run.setup.port).filter(|port| *port != 0).ok_or_else(String::new),
+                    fingerprints: run.fingerprints.clone(),
+                    keys: if wants_keys { run.setup.keys.clone() } else { Vec::new() },
+                    packets: Packets::default(),
+                    cluster: run.setup.cluster.clone(),
+                }));
+                slot.waker.take().into_iter().for_each(|waker| self.queue.push(now, Event::Wake(node, waker)));
             } else if let Some(input) = run.inbox.pop_front() {
                 batch = matches!(input, Input::Packet(..));
                 self.take_input(node, input);
             } else if run.core.may_end() {
                 trace!(self, node, "keeper ends");
-                boot.keeper = None;
-                self.witness(Fact::KeeperEnds(node));
+                self.show_checker(Fact::KeeperEnds(node));
+                self.hosts[node].boot.keeper = None;
                 self.close_watchdog(node);
                 return self.note_health(node);
             } else {
@@ -195,87 +237,135 @@ impl State {
         }
     }
 
-    fn catch_keeper(&mut self, node: usize, blow: Blow) {
-        self.tally.note(Seen::KeeperCaughtMidAction);
-        self.strike_keeper(node, blow);
+    fn catch_keeper(&mut self, node: usize, process_fault: ProcessFault) {
+        self.coverage.note(Seen::KeeperCaughtMidAction);
+        self.hit_keeper(node, process_fault);
     }
 
     fn take_input(&mut self, node: usize, input: Input) {
-        let (now, boot) = (self.now, &mut self.hosts[node].boot);
-        let (Some(run), local) = (&mut boot.keeper, boot.clock.read(now)) else { return };
         match input {
-            Input::Sigterm => run.core.leave(),
-            Input::Packet(from, message) => {
-                if let Body::Promise { grant, .. } = message.body {
-                    boot.promised = true;
-                    if grant.is_some() && grant == boot.plea.map(|plea| plea.id) {
-                        boot.granted = Some(now);
-                    }
+            Input::Sigterm => self.hosts[node].boot.keeper.iter_mut().for_each(|run| {
+                run.told_to_end.get_or_insert(self.now);
+                run.core.terminate();
+            }),
+            Input::Packet(packet) => self.take_packet(node, packet),
+            Input::Request(request, slot) => {
+                let mut caller = Caller { slot, wants_keys: false, relief: None };
+                match request {
+                    Request::Command(command) => caller.relief = self.take_command(node, command),
+                    Request::Setup(setup) => self.take_setup(node, setup),
+                    Request::Keys => caller.wants_keys = true,
                 }
-                if self.setup.trace > 1 {
-                    trace!(self, node, "from {from}: {:?} about {}", message.body, message.ward.boot);
-                }
-                if run.core.receive(local, from, message).is_err() {
-                    self.tally.note(Seen::PacketRefused);
-                }
-            }
-            Input::Order(order, reply) => {
-                let mut relief = None;
-                if let Order::Lease { step, .. } = &order {
-                    // An order adds to the obligation at once, but takes from it only once it is answered.
-                    let mut more = boot.obligation.current().clone();
-                    more.armed |= matches!(step, Step::Arm(_));
-                    if let Step::Propose(set) | Step::Committed { guardians: set, .. } = step {
-                        more.sets.extend((!more.sets.contains(set)).then(|| set.clone()));
-                    }
-                    if let Step::Committed { stance, guardians, .. } = step {
-                        relief = Some(Obligation { armed: *stance == NodeMode::Armed, sets: vec![guardians.clone()] });
-                    }
-                    boot.obligation.set(now, more);
-                }
-                let identified = if let Order::Identify(identity) = &order { Some(identity.uid.clone()) } else { None };
-                run.core.obey(local, order);
-                run.asker = Some((reply, relief));
-                if identified.is_some() {
-                    run.uid = identified;
-                    self.note_health(node);
+                if let Some(run) = &mut self.hosts[node].boot.keeper {
+                    run.caller = Some(caller);
                 }
             }
         }
     }
 
+    fn take_packet(&mut self, node: usize, Packet { from, keys, message }: Packet) {
+        let (now, host) = (self.now, &mut self.hosts[node]);
+        if !keys.overlaps(*host.keys.current()) {
+            return self.coverage.note(Seen::PacketWithNoSharedKey);
+        }
+        let boot = &mut host.boot;
+        let Some(run) = &mut boot.keeper else { return };
+        let mut relied_on_for = 0;
+        match message.body {
+            Body::Promise { grant, .. } => {
+                boot.promised = true;
+                if grant.is_some() && grant == boot.request.map(|request| request.id) {
+                    boot.granted = Some(now);
+                }
+            }
+            Body::Heartbeat { every_ms, selected: true, relying: true, .. } if message.session == Session(run.id) => {
+                relied_on_for = Nanos::from(every_ms) * MS * RELIED_ON_FOR_HEARTBEATS;
+            }
+            _ => {}
+        }
+        if self.setup.trace > 1 {
+            trace!(self, node, "from {from}: {:?} about {}", message.body, message.ward.boot);
+        }
+        match run.core.receive(boot.clock.read(now), from, message) {
+            Ok(()) => run.relied_on_until = run.relied_on_until.max(now + relied_on_for),
+            Err(_) => self.coverage.note(Seen::PacketRefused),
+        }
+    }
+
+    fn take_setup(&mut self, node: usize, setup: Setup) {
+        let (old, new) = (*self.hosts[node].keys.current(), self.secret.set_of(&setup.keys));
+        trace!(self, node, "keeper gets {new:?}");
+        if new.count() < old.count() && self.secret.newest_made(new) == self.secret.newest_made(old) {
+            self.show_checker(Fact::KeysDropped { node, kept: new });
+            self.coverage.note(Seen::KeyDropped);
+        }
+        self.hosts[node].keys.set(self.now, new);
+        if let Some(run) = &mut self.hosts[node].boot.keeper {
+            run.fingerprints = setup.keys.iter().map(Key::fingerprint).collect();
+            run.setup = setup;
+            run.core.save_again();
+        }
+    }
+
+    /// Gives what the keeper is obliged to once the command is answered, if that is less than before.
+    fn take_command(&mut self, node: usize, command: Command) -> Option<Obligation> {
+        let (now, boot) = (self.now, &mut self.hosts[node].boot);
+        let run = boot.keeper.as_mut()?;
+        let mut relief = None;
+        if let Command::Lease { step, .. } = &command {
+            // A command adds to the obligation at once, but takes from it only once it is answered.
+            let mut more = boot.obligation.current().clone();
+            more.armed |= matches!(step, LeaseStep::Arm(_));
+            if let LeaseStep::Propose(set) | LeaseStep::Committed { guardians: set, .. } = step {
+                more.sets.extend((!more.sets.contains(set)).then(|| set.clone()));
+            }
+            if let LeaseStep::Committed { mode, guardians, .. } = step {
+                relief = Some(Obligation { armed: *mode == NodeMode::Armed, sets: vec![guardians.clone()] });
+            }
+            boot.obligation.set(now, more);
+        }
+        let identified = if let Command::Identify(identity) = &command { Some(identity.uid.clone()) } else { None };
+        run.core.execute(boot.clock.read(now), command);
+        if identified.is_some() {
+            run.uid = identified;
+            self.note_health(node);
+        }
+        relief
+    }
+
     fn carry_out(&mut self, node: usize, action: Action) {
         match action {
             Action::Send(to, message) => self.send(node, to, message),
-            Action::Dog(op) => {
+            Action::Watchdog(op) => {
                 let result = self.use_watchdog(node, &op);
                 if op != WatchdogOp::Feed || self.setup.trace > 1 {
                     trace!(self, node, "watchdog: {op:?}: {result:?}");
                 }
-                self.hosts[node].boot.keeper.iter_mut().for_each(|run| run.core.dog_done(result.clone()));
+                self.hosts[node].boot.keeper.iter_mut().for_each(|run| run.core.watchdog_done(result.clone()));
             }
             Action::Save(saved) => {
-                let works = !self.troubles.any(|it| matches!(it, Trouble::SavesFail(one) if *one == node));
+                let works = !self.disruptions.any(|it| matches!(it, Disruption::SavesFail(one) if *one == node));
                 let boot = &mut self.hosts[node].boot;
-                trace!(self, node, "keeper saves {:?}, {} sets: {works}", saved.dog.duty, saved.sets.len());
+                trace!(self, node, "keeper saves {:?}, {} sets: {works}", saved.watchdog.state, saved.sets.len());
                 boot.save_failed = [!works; 2];
                 if works {
                     boot.saved = *saved;
+                    boot.saved_setup = boot.keeper.as_ref().map(|run| run.setup.clone()).unwrap_or_default();
                 } else {
-                    self.tally.note(Seen::SaveFailed);
+                    self.coverage.note(Seen::SaveFailed);
                     // As the real store does, so that no successor takes a disarmed node for armed.
-                    if matches!(saved.dog.duty, WatchdogState::Idle | WatchdogState::Stopping) {
-                        boot.saved = Saved::default();
+                    if matches!(saved.watchdog.state, WatchdogState::Idle | WatchdogState::Stopping) {
+                        (boot.saved, boot.saved_setup) = Default::default();
                     }
                 }
                 boot.keeper.iter_mut().for_each(|run| run.core.save_done(works));
             }
-            Action::SaveBasis(basis) => {
-                let works = !self.troubles.any(|it| matches!(it, Trouble::BasisSavesFail(one) if *one == node));
+            Action::SavePermitStart(permit_start) => {
+                let works = !self.disruptions.any(|it| matches!(it, Disruption::PermitSavesFail(one) if *one == node));
                 let boot = &mut self.hosts[node].boot;
                 boot.save_failed[1] = !works;
                 if works {
-                    boot.saved.basis = Some(basis);
+                    boot.saved.permit_start = Some(permit_start);
                 }
             }
             Action::Reset if self.hosts[node].machine.sysrq => self.reset(node, Seen::SysrqReset),
@@ -285,6 +375,6 @@ impl State {
 }
 
 /// Traps spring in the order in which they were set.
-fn take_trap(traps: &mut Vec<KeeperTrap>, moment: Moment, kind: Use) -> Option<Blow> {
+fn take_trap(traps: &mut Vec<KeeperTrap>, moment: Moment, kind: Use) -> Option<ProcessFault> {
     traps.first().is_some_and(|trap| (trap.0, trap.1) == (moment, kind)).then(|| traps.remove(0).2)
 }

@@ -1,6 +1,6 @@
 //! The rest of Kubernetes: each node's kubelet, and what the controllers do about that node.
 
-use super::{Nanos, Pod, SEC, State, Trouble};
+use super::{Disruption, Nanos, Pod, SEC, State};
 use crate::protocol::node::{Node, Taint};
 
 const RENEWAL: Nanos = 10 * SEC;
@@ -21,7 +21,8 @@ impl State {
 
     pub(super) fn kubelet_runs(&self, node: usize) -> bool {
         let boot = &self.hosts[node].boot;
-        let down = self.troubles.any(|trouble| matches!(trouble, Trouble::KubeletDown(one) if *one == node));
+        let down =
+            self.disruptions.any(|disruption| matches!(disruption, Disruption::KubeletDown(one) if *one == node));
         boot.running && self.now >= boot.kubelet_from.max(boot.frozen_until) && !down
     }
 
@@ -35,13 +36,14 @@ impl State {
     }
 
     fn kubelet_sync(&mut self, node: usize) {
-        if !self.kubelet_runs(node) || self.troubles.api_blocked(node, true) {
+        if !self.kubelet_runs(node) || self.disruptions.api_blocked(node, true) {
             return;
         }
         if !std::mem::replace(&mut self.hosts[node].boot.registered, true) && self.api.node(node).is_none() {
             self.register(node);
         }
-        let runtime_down = self.troubles.any(|trouble| matches!(trouble, Trouble::RuntimeDown(one) if *one == node));
+        let runtime_down =
+            self.disruptions.any(|disruption| matches!(disruption, Disruption::RuntimeDown(one) if *one == node));
         let (now, entry) = (self.now, &mut self.api.entries[node]);
         if entry.kubelet_renewed.replace(now).is_some_and(|last| now - last >= LONG_PAUSE) {
             entry.long_pause_ended = Some(now);
@@ -65,7 +67,7 @@ impl State {
         } else if object.ready {
             if let Some(ordinal) = self.api.pending_pods.pop() {
                 let uid = self.fresh_id();
-                self.api.entries[node].pods.push(Pod { ordinal, uid, started_by: None });
+                self.api.entries[node].pods.push(Pod::new(ordinal, uid));
             }
             self.api.entries[node].pods.iter_mut().for_each(|pod| pod.started_by = boot.clone());
         }

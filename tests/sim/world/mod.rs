@@ -11,6 +11,8 @@ macro_rules! trace {
 
 mod agent;
 mod api;
+mod coverage;
+mod disruption;
 mod executor;
 mod fault;
 mod host;
@@ -18,9 +20,8 @@ mod keeper;
 mod kubelet;
 mod meter;
 mod network;
-mod tally;
+mod secret;
 mod time;
-mod trouble;
 mod watchdog;
 
 use std::net::SocketAddr;
@@ -28,27 +29,28 @@ use std::task::Waker;
 
 use fastrand::Rng;
 
-pub use self::agent::{AgentTrap, Call};
+pub use self::agent::{AgentTrap, Call, Misconfiguration};
 pub use self::api::{Pod, Store, index};
+pub use self::coverage::{Coverage, Seen};
+pub use self::disruption::{ApiFault, Disruption, Disruptions, LinkFault, Nodes};
 pub use self::executor::Sim;
-pub use self::fault::{Blow, Fault, Moment};
+pub use self::fault::{Fault, Moment, ProcessFault};
 pub use self::host::{Host, Machine};
 pub use self::keeper::{KeeperTrap, Use};
 pub use self::kubelet::LONG_PAUSE;
 pub use self::meter::Meter;
-pub use self::tally::{Seen, Tally};
+use self::network::Packet;
+pub use self::secret::{KeySet, Secret};
 use self::time::Queue;
 pub use self::time::{FOREVER, MOST_DRIFT, MS, Nanos, SEC, nanos};
-pub use self::trouble::{ApiHarm, LinkHarm, Nodes, Trouble, Troubles};
 pub use self::watchdog::Device;
 use crate::check::{Checker, Fact};
-use crate::protocol::agent::Settings;
 use crate::protocol::budget::Budget;
 use crate::protocol::command::ArmParams;
 use crate::protocol::event::FenceEvent;
-use crate::protocol::message::Message;
 use crate::protocol::node::Mode;
 use crate::protocol::time::Timing;
+use crate::protocol::world::Settings;
 
 /// What a run starts from.
 #[derive(Clone, Debug)]
@@ -56,8 +58,10 @@ pub struct Setup {
     pub seed: u64,
     pub machines: Vec<Machine>,
     pub settings: Settings,
-    /// Orders take a moment to reach the keeper, so other things can come between.
-    pub order_latency: bool,
+    /// Commands take a moment to reach the keeper, so other things can come between.
+    pub command_latency: bool,
+    /// How long after a taint Kubernetes marks the node's pods for deletion.
+    pub marks_pods_in: Nanos,
     /// 1 prints what happens, and 2 each packet and each feed too.
     pub trace: u8,
 }
@@ -67,14 +71,22 @@ impl Setup {
     pub fn new(nodes: usize, timing: Timing) -> Self {
         let settings = Settings {
             mode: Mode::Taint,
-            terms: ArmParams { timing, device: "/dev/watchdog".into() },
+            params: ArmParams { timing, device: "/dev/watchdog".into() },
+            port: network::PORT,
             budget: Budget::Percent(10),
             on_dead_kubelet: false,
             on_dead_runtime: false,
             repeat_limit: 3,
         };
         let trace = std::env::var("TRACE").ok().and_then(|level| level.parse().ok()).unwrap_or(0);
-        Self { seed: 0, machines: vec![Machine::default(); nodes], settings, order_latency: false, trace }
+        Self {
+            seed: 0,
+            machines: vec![Machine::default(); nodes],
+            settings,
+            command_latency: false,
+            marks_pods_in: 50 * MS,
+            trace,
+        }
     }
 }
 
@@ -84,10 +96,11 @@ pub struct State {
     pub setup: Setup,
     pub hosts: Vec<Host>,
     pub api: Store,
-    pub troubles: Troubles,
-    pub tally: Tally,
+    pub secret: Secret,
+    pub disruptions: Disruptions,
+    pub coverage: Coverage,
     pub meter: Meter,
-    pub notices: Vec<FenceEvent>,
+    pub events: Vec<FenceEvent>,
     /// Writes that their callers have given up on, and that have yet to reach the store.
     pub late_writes: usize,
     rng: Rng,
@@ -95,12 +108,12 @@ pub struct State {
     checker: Option<Box<Checker>>,
     agent_traps: Vec<AgentTrap>,
     /// Hosts whose agent the executor must look at.
-    stirred: Vec<usize>,
+    runnable: Vec<usize>,
     last_id: u64,
 }
 
 enum Event {
-    Packet { to: SocketAddr, from: SocketAddr, message: Message },
+    Packet { to: SocketAddr, packet: Packet },
     KeeperTimer(usize),
     WatchdogTimer(usize),
     Wake(usize, Waker),
@@ -115,15 +128,16 @@ impl State {
             setup,
             hosts: Vec::new(),
             api: Store::default(),
-            troubles: Troubles::default(),
-            tally: Tally::default(),
+            secret: Secret::default(),
+            disruptions: Disruptions::default(),
+            coverage: Coverage::default(),
             meter: Meter::default(),
-            notices: Vec::new(),
+            events: Vec::new(),
             late_writes: 0,
             queue: Queue::new(),
             checker: Some(Box::default()),
             agent_traps: Vec::new(),
-            stirred: Vec::new(),
+            runnable: Vec::new(),
             last_id: 0,
         };
         for machine in state.setup.machines.clone() {
@@ -137,12 +151,12 @@ impl State {
         let Some((at, event)) = self.queue.pop(limit) else { return false };
         self.now = at.max(self.now);
         match event {
-            Event::Packet { to, from, message } => self.deliver(to, from, message),
+            Event::Packet { to, packet } => self.deliver(to, packet),
             Event::KeeperTimer(node) => self.drive_keeper(node),
             Event::WatchdogTimer(node) => self.watchdog_timer(node),
             Event::Wake(node, waker) => {
                 waker.wake();
-                self.stirred.push(node);
+                self.runnable.push(node);
             }
             Event::Other(act) => act(self),
         }
@@ -166,7 +180,7 @@ impl State {
     }
 
     /// Shows the checker what is about to happen.
-    fn witness(&mut self, fact: Fact) {
+    fn show_checker(&mut self, fact: Fact) {
         let mut checker = self.checker.take().expect("the checker causes no facts");
         checker.judge(self, fact);
         self.checker = Some(checker);

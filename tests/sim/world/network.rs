@@ -3,10 +3,18 @@
 use std::net::{IpAddr, SocketAddr};
 
 use super::keeper::Input;
-use super::{Event, LinkHarm, MS, Seen, State, Trouble};
+use super::{Disruption, Event, KeySet, LinkFault, MS, Seen, State};
 use crate::protocol::message::{Body, Message};
 
 pub const PORT: u16 = 7000;
+
+#[derive(Clone)]
+pub struct Packet {
+    pub from: SocketAddr,
+    /// The keys that it is signed with.
+    pub keys: KeySet,
+    pub message: Message,
+}
 
 /// A node's address after it has changed `moves` times.
 pub fn address(node: usize, moves: u8) -> SocketAddr {
@@ -22,36 +30,37 @@ impl State {
     pub(super) fn send(&mut self, node: usize, to: SocketAddr, message: Message) {
         self.meter.packets += 1;
         match message.body {
-            Body::Heartbeat { plea, .. } => self.hosts[node].boot.plea = plea,
-            Body::Query => self.tally.note(Seen::Query),
+            Body::Heartbeat { request, .. } => self.hosts[node].boot.request = request,
+            Body::Query => self.coverage.note(Seen::Query),
             _ => {}
         }
-        let (from, mut delay, mut replay) = (self.hosts[node].address, self.rng.u64(MS / 20..MS), None);
-        for spell in self.troubles.active() {
-            let Trouble::Link(senders, receivers, harm) = &spell.trouble else { continue };
-            match *harm {
+        let packet = Packet { from: self.hosts[node].address, keys: *self.hosts[node].keys.current(), message };
+        let (mut delay, mut replay) = (self.rng.u64(MS / 20..MS), None);
+        for period in self.disruptions.active() {
+            let Disruption::Link(senders, receivers, fault) = &period.disruption else { continue };
+            match *fault {
                 _ if !senders.has(node) || !receivers.has(node_at(to)) => {}
-                LinkHarm::Cut => return,
-                LinkHarm::Loss(percent) if self.rng.u8(..100) < percent => return,
-                LinkHarm::Loss(_) => {}
-                LinkHarm::Delay(by) => delay += by,
-                LinkHarm::Jitter(most) => delay += self.rng.u64(..=most),
-                LinkHarm::Backlog(factor) => delay += (self.now - spell.from) * factor,
-                LinkHarm::Replay(most) => replay = Some(most),
+                LinkFault::Cut => return,
+                LinkFault::Loss(percent) if self.rng.u8(..100) < percent => return,
+                LinkFault::Loss(_) => {}
+                LinkFault::Delay(by) => delay += by,
+                LinkFault::Jitter(most) => delay += self.rng.u64(..=most),
+                LinkFault::Backlog(factor) => delay += (self.now - period.from) * factor,
+                LinkFault::Replay(most) => replay = Some(most),
             }
         }
         while let Some(most) = replay.filter(|_| self.chance(40)) {
             let to = if self.chance(10) { self.hosts[self.rng.usize(..self.hosts.len())].address } else { to };
             let at = self.now + delay + self.up_to(most);
-            self.queue.push(at, Event::Packet { to, from, message: message.clone() });
+            self.queue.push(at, Event::Packet { to, packet: packet.clone() });
         }
-        self.queue.push(self.now + delay, Event::Packet { to, from, message });
+        self.queue.push(self.now + delay, Event::Packet { to, packet });
     }
 
-    pub(super) fn deliver(&mut self, to: SocketAddr, from: SocketAddr, message: Message) {
+    pub(super) fn deliver(&mut self, to: SocketAddr, packet: Packet) {
         let node = node_at(to);
         if self.hosts[node].address == to {
-            self.give_keeper(node, Input::Packet(from, message));
+            self.give_keeper(node, Input::Packet(packet));
         }
     }
 }

@@ -51,7 +51,7 @@ impl Clock {
 
 /// Events by time, and in the order of their scheduling within one instant.
 pub struct Queue<E> {
-    order: BinaryHeap<Reverse<(Nanos, u32, u32)>>,
+    heap: BinaryHeap<Reverse<(Nanos, u32, u32)>>,
     slots: Vec<Option<E>>,
     free: Vec<u32>,
     pushed: u32,
@@ -59,7 +59,7 @@ pub struct Queue<E> {
 
 impl<E> Queue<E> {
     pub fn new() -> Self {
-        Self { order: BinaryHeap::new(), slots: Vec::new(), free: Vec::new(), pushed: 0 }
+        Self { heap: BinaryHeap::new(), slots: Vec::new(), free: Vec::new(), pushed: 0 }
     }
 
     pub fn push(&mut self, at: Nanos, event: E) {
@@ -69,13 +69,13 @@ impl<E> Queue<E> {
         });
         self.slots[slot as usize] = Some(event);
         self.pushed = self.pushed.wrapping_add(1);
-        self.order.push(Reverse((at, self.pushed, slot)));
+        self.heap.push(Reverse((at, self.pushed, slot)));
     }
 
     /// The next event, if it is due by `limit`.
     pub fn pop(&mut self, limit: Nanos) -> Option<(Nanos, E)> {
-        let Reverse((at, _, slot)) = *self.order.peek().filter(|next| next.0.0 <= limit)?;
-        self.order.pop();
+        let Reverse((at, _, slot)) = *self.heap.peek().filter(|next| next.0.0 <= limit)?;
+        self.heap.pop();
         self.free.push(slot);
         Some((at, self.slots[slot as usize].take()?))
     }

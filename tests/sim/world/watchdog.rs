@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Event, FOREVER, MS, Nanos, SEC, Seen, State, Trouble, nanos};
+use super::{Disruption, Event, FOREVER, MS, Nanos, SEC, Seen, State, nanos};
 use crate::check::Fact;
 use crate::protocol::command::{WatchdogFault, WatchdogFaultKind};
 use crate::protocol::keeper::{WatchdogOp, WatchdogResult};
@@ -46,14 +46,14 @@ impl State {
     pub(super) fn use_watchdog(&mut self, node: usize, op: &WatchdogOp) -> WatchdogResult {
         let fail = |kind| WatchdogResult::Failed(WatchdogFault { kind, message: format!("{kind:?}") });
         let host = &mut self.hosts[node];
-        let (device, dog) = (host.machine.device, &mut host.boot.dog);
+        let (device, watchdog) = (host.machine.device, &mut host.boot.watchdog);
         assert_eq!(
-            dog.open,
+            watchdog.open,
             !matches!(op, WatchdogOp::Open(_)),
             "n{node}: {op:?} does not fit the state of the device"
         );
-        if self.troubles.any(|trouble| matches!(trouble, Trouble::DeviceFails(one) if *one == node)) {
-            dog.has_failed = true;
+        if self.disruptions.any(|disruption| matches!(disruption, Disruption::DeviceFails(one) if *one == node)) {
+            watchdog.has_failed = true;
             return fail(WatchdogFaultKind::Unusable);
         }
         let result = match (op, device) {
@@ -61,27 +61,28 @@ impl State {
             (_, Device::Busy) => return fail(WatchdogFaultKind::Busy),
             (_, Device::StopsOnClose) => return fail(WatchdogFaultKind::StopsOnClose),
             (WatchdogOp::Open(_), _) => {
-                dog.open = true;
-                match dog.deadline {
-                    Some(_) => self.tally.note(Seen::ReopenedWhileRunning),
-                    None => self.witness(Fact::WatchdogStarts(node)),
+                watchdog.open = true;
+                match watchdog.deadline {
+                    Some(_) => self.coverage.note(Seen::ReopenedWhileRunning),
+                    None => self.show_checker(Fact::WatchdogStarts(node)),
                 }
                 WatchdogResult::Opened { unstoppable: device == Device::Nowayout }
             }
             (WatchdogOp::SetTimeout(asked), _) => {
-                dog.timeout = nanos(*asked).next_multiple_of(if let Device::Rounds(step) = device { step } else { MS });
-                WatchdogResult::TimeoutSet(Duration::from_nanos(dog.timeout))
+                watchdog.timeout =
+                    nanos(*asked).next_multiple_of(if let Device::Rounds(step) = device { step } else { MS });
+                WatchdogResult::TimeoutSet(Duration::from_nanos(watchdog.timeout))
             }
             (WatchdogOp::Feed, _) => WatchdogResult::Fed,
             (WatchdogOp::Stop, Device::Nowayout) => {
-                dog.timeout = LONGEST_TIMEOUT;
-                self.witness(Fact::WatchdogStops(node));
-                self.tally.note(Seen::HeldUnstoppable);
+                watchdog.timeout = LONGEST_TIMEOUT;
+                self.show_checker(Fact::WatchdogStops(node));
+                self.coverage.note(Seen::HeldUnstoppable);
                 WatchdogResult::Unstoppable
             }
             (WatchdogOp::Stop, _) => {
-                (dog.open, dog.deadline) = (false, None);
-                self.witness(Fact::WatchdogStops(node));
+                (watchdog.open, watchdog.deadline) = (false, None);
+                self.show_checker(Fact::WatchdogStops(node));
                 return WatchdogResult::Stopped;
             }
         };
@@ -91,32 +92,32 @@ impl State {
 
     /// A close without the magic character leaves the device running, and feeds it.
     pub(super) fn close_watchdog(&mut self, node: usize) {
-        if std::mem::take(&mut self.hosts[node].boot.dog.open) {
-            self.tally.note(Seen::FeedOnClose);
+        if std::mem::take(&mut self.hosts[node].boot.watchdog.open) {
+            self.coverage.note(Seen::FeedOnClose);
             self.feed(node);
         }
     }
 
     fn feed(&mut self, node: usize) {
         let boot = &mut self.hosts[node].boot;
-        let deadline = self.now + boot.clock.true_length(boot.dog.timeout);
-        boot.dog.deadline = Some(deadline);
-        if deadline < boot.dog.timer {
-            boot.dog.timer = deadline;
+        let deadline = self.now + boot.clock.true_length(boot.watchdog.timeout);
+        boot.watchdog.deadline = Some(deadline);
+        if deadline < boot.watchdog.timer {
+            boot.watchdog.timer = deadline;
             self.queue.push(deadline, Event::WatchdogTimer(node));
         }
     }
 
     pub(super) fn watchdog_timer(&mut self, node: usize) {
         let host = &mut self.hosts[node];
-        let dog = &mut host.boot.dog;
-        if !host.boot.running || dog.timer != self.now {
+        let watchdog = &mut host.boot.watchdog;
+        if !host.boot.running || watchdog.timer != self.now {
             return;
         }
-        dog.timer = FOREVER;
-        match dog.deadline {
+        watchdog.timer = FOREVER;
+        match watchdog.deadline {
             Some(deadline) if deadline > self.now => {
-                dog.timer = deadline;
+                watchdog.timer = deadline;
                 self.queue.push(deadline, Event::WatchdogTimer(node));
             }
             Some(_) if host.machine.device != Device::Dud => self.reset(node, Seen::WatchdogReset),

@@ -2,19 +2,22 @@
 
 mod world;
 
-use std::cell::{Cell, RefCell, RefMut};
+use std::cell::{Cell, OnceCell, RefCell, RefMut};
 use std::future::{pending, poll_fn};
 use std::rc::Rc;
+use std::sync::Arc;
 use std::task::Poll;
 
-use super::keeper::{Input, Reply};
+use super::keeper::{Input, ReplySlot};
 use super::meter::Verb;
 use super::time::Clock;
-use super::{ApiHarm, Blow, Event, FOREVER, MS, Moment, Nanos, SEC, Seen, State, Trouble};
-use crate::protocol::agent::{Api, ApiFailure, WatchedNode};
-use crate::protocol::command::{Order, Report};
+use super::{ApiFault, Disruption, Event, FOREVER, MS, Moment, Nanos, ProcessFault, SEC, Seen, State};
+use crate::protocol::control::{Reply, Request};
+use crate::protocol::node::Node;
+use crate::protocol::wire::Key;
+use crate::protocol::world::{Api, ApiFailure, Watched};
 
-const ORDER_DEADLINE: Nanos = 700 * MS;
+const COMMAND_DEADLINE: Nanos = 700 * MS;
 /// The API server gives up on a request after this.
 const LATEST_WRITE: Nanos = 60 * SEC;
 
@@ -22,7 +25,15 @@ pub struct AgentRun {
     pub id: u64,
     pub stalled_until: Nanos,
     pub sigterm: bool,
-    sight: WatchedNode,
+    watched_node: Watched<Arc<Node>>,
+    watched_key: Watched<Result<Key, String>>,
+}
+
+/// An agent that starts with the wrong settings. Either way it finds no Node and no Lease under its name.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Misconfiguration {
+    AnotherName,
+    AnotherCluster,
 }
 
 /// The kinds of call to the API server.
@@ -38,39 +49,45 @@ pub enum Call {
     EditOwnNode,
     ListPods,
     DeletePod,
-    ReadLedger,
-    WriteLedger,
+    ReadBudget,
+    WriteBudget,
+    CreateKey,
     OtherRead,
     OtherList,
 }
 
-/// Strikes whichever agents make a call of one kind.
+/// Hits whichever agents make a call of one kind.
 #[derive(Clone, Copy, Debug)]
 pub struct AgentTrap {
     pub moment: Moment,
     pub call: Call,
     /// How many such calls pass first.
     pub skip: usize,
-    /// How many it then strikes.
+    /// How many it then hits.
     pub times: usize,
-    pub blow: Blow,
+    pub process_fault: ProcessFault,
 }
 
 /// One run of one agent's way to the world.
-pub struct Port {
+pub struct SimWorld {
     pub state: Rc<RefCell<State>>,
     pub node: usize,
     pub id: u64,
     pub clock: Clock,
+    pub misconfiguration: Option<Misconfiguration>,
+    /// The identity of its cluster, once it has asked.
+    pub cluster: OnceCell<&'static str>,
 }
 
 impl Call {
     fn verb(self) -> Verb {
         use Call::*;
         match self {
-            ReadOwnLease | ReadLease | ReadNode | ReadLedger | OtherRead => Verb::Get,
+            ReadOwnLease | ReadLease | ReadNode | ReadBudget | OtherRead => Verb::Get,
             ListPods | OtherList => Verb::List,
-            WriteOwnLease | WriteFenced | WriteOutcome | Taint | EditOwnNode | DeletePod | WriteLedger => Verb::Write,
+            WriteOwnLease | WriteFenced | WriteOutcome | Taint | EditOwnNode | DeletePod | WriteBudget | CreateKey => {
+                Verb::Write
+            }
         }
     }
 }
@@ -80,25 +97,30 @@ impl State {
         if self.hosts[node].runs_belay() && self.hosts[node].boot.agent.is_none() {
             trace!(self, node, "agent starts");
             let id = self.fresh_id();
-            self.hosts[node].boot.agent =
-                Some(AgentRun { id, stalled_until: 0, sigterm: false, sight: WatchedNode::Unknown });
+            self.hosts[node].boot.agent = Some(AgentRun {
+                id,
+                stalled_until: 0,
+                sigterm: false,
+                watched_node: Watched::Unknown,
+                watched_key: Watched::Unknown,
+            });
             self.stall_agent(node, self.hosts[node].boot.frozen_until.saturating_sub(self.now));
         }
     }
 
-    pub(super) fn strike_agent(&mut self, node: usize, blow: Blow) {
+    pub(super) fn hit_agent(&mut self, node: usize, process_fault: ProcessFault) {
         if self.hosts[node].boot.agent.is_none() {
             return;
         }
-        trace!(self, node, "agent: {blow}");
-        match blow {
-            Blow::Kill(back_in) => {
+        trace!(self, node, "agent: {process_fault}");
+        match process_fault {
+            ProcessFault::Kill(back_in) => {
                 self.hosts[node].boot.agent = None;
                 self.note_health(node);
                 self.in_this_boot(node, back_in, move |state| state.start_agent(node));
             }
-            Blow::Stall(span) => self.stall_agent(node, span),
-            Blow::StallToTheBrink => unreachable!("only a keeper has a brink"),
+            ProcessFault::Stall(span) => self.stall_agent(node, span),
+            ProcessFault::StallToDeadline => unreachable!("only a keeper has a deadline"),
         }
     }
 
@@ -112,24 +134,24 @@ impl State {
     /// How long a call takes to reach the store and to come back, or `None` if it is refused.
     fn travel(&mut self, node: usize, write: bool) -> Option<(Nanos, Nanos)> {
         let (mut there, mut back) = (self.rng.u64(MS / 2..5 * MS), self.rng.u64(MS / 2..5 * MS));
-        let harms: Vec<_> = self.troubles.api(node).collect();
-        for (harm, until) in harms {
-            match (harm, self.rng.u8(..6)) {
-                (ApiHarm::Refused | ApiHarm::BadCredential, _) => return None,
-                (ApiHarm::ReadOnly, _) if !write => {}
-                (ApiHarm::ReadOnly, 0..3) if until - self.now < LATEST_WRITE => there += until - self.now,
-                (ApiHarm::Hangs | ApiHarm::ReadOnly, _) | (ApiHarm::Flaky, 0) => there = FOREVER,
-                (ApiHarm::Flaky, 1) => back = FOREVER,
-                (ApiHarm::Flaky, 2) if write => there += self.up_to(LATEST_WRITE),
-                (ApiHarm::Flaky, 2 | 3) => back += self.up_to(5 * SEC),
-                (ApiHarm::Flaky, _) => {}
+        let faults: Vec<_> = self.disruptions.api(node).collect();
+        for (fault, until) in faults {
+            match (fault, self.rng.u8(..6)) {
+                (ApiFault::Refused | ApiFault::BadCredential, _) => return None,
+                (ApiFault::ReadOnly, _) if !write => {}
+                (ApiFault::ReadOnly, 0..3) if until - self.now < LATEST_WRITE => there += until - self.now,
+                (ApiFault::Hangs | ApiFault::ReadOnly, _) | (ApiFault::Flaky, 0) => there = FOREVER,
+                (ApiFault::Flaky, 1) => back = FOREVER,
+                (ApiFault::Flaky, 2) if write => there += self.up_to(LATEST_WRITE),
+                (ApiFault::Flaky, 2 | 3) => back += self.up_to(5 * SEC),
+                (ApiFault::Flaky, _) => {}
             }
         }
         Some((if there > LATEST_WRITE { FOREVER } else { there }, back))
     }
 }
 
-impl Port {
+impl SimWorld {
     /// The world. An agent that has been killed in the middle of a poll gets no further.
     async fn alive(&self) -> RefMut<'_, State> {
         if !self.is_alive() {
@@ -142,33 +164,34 @@ impl Port {
         self.state.borrow().hosts[self.node].boot.agent.as_ref().is_some_and(|run| run.id == self.id)
     }
 
-    /// Waits until a true time, or until `reply` has come.
-    async fn wait(&self, until: Nanos, reply: Option<&Reply>) {
+    /// Waits until a true time, or until `slot` is filled.
+    async fn wait(&self, until: Nanos, slot: Option<&ReplySlot>) {
         let mut scheduled = false;
         poll_fn(|context| {
             let mut state = self.state.borrow_mut();
-            if state.now >= until || reply.is_some_and(|reply| reply.report.borrow().is_some()) {
+            if state.now >= until || slot.is_some_and(|slot| slot.reply.borrow().is_some()) {
                 return Poll::Ready(());
             }
             if !std::mem::replace(&mut scheduled, true) {
                 state.queue.push(until, Event::Wake(self.node, context.waker().clone()));
-                reply.inspect(|reply| drop(reply.waker.replace(Some(context.waker().clone()))));
+                slot.inspect(|slot| drop(slot.waker.replace(Some(context.waker().clone()))));
             }
             Poll::Pending
         })
         .await;
     }
 
-    /// An order travels on a connection, so it dies with the keeper that it was sent to.
-    async fn order(&self, order: Order) -> Option<Report> {
-        let (node, reply) = (self.node, Rc::new(Reply::default()));
+    /// A request travels on a connection, so it dies with the keeper that it was sent to.
+    async fn request(&self, request: Request) -> Option<Reply> {
+        let (node, slot) = (self.node, Rc::new(ReplySlot::default()));
         let deadline = {
             let mut state = self.alive().await;
             let keeper = state.hosts[node].boot.keeper.as_ref()?.id;
-            let slow = state.troubles.any(|trouble| matches!(trouble, Trouble::SlowOrders(one) if *one == node));
-            let input = Input::Order(order, reply.clone());
-            if slow || state.setup.order_latency {
-                let delay = state.up_to(if slow { 10 * ORDER_DEADLINE } else { MS });
+            let slow =
+                state.disruptions.any(|disruption| matches!(disruption, Disruption::SlowCommands(one) if *one == node));
+            let input = Input::Request(request, slot.clone());
+            if slow || state.setup.command_latency {
+                let delay = state.up_to(if slow { 10 * COMMAND_DEADLINE } else { MS });
                 state.after(delay, move |state| {
                     if state.hosts[node].boot.keeper.as_ref().is_some_and(|run| run.id == keeper) {
                         state.give_keeper(node, input);
@@ -177,10 +200,10 @@ impl Port {
             } else {
                 state.give_keeper(node, input);
             }
-            state.now + ORDER_DEADLINE
+            state.now + COMMAND_DEADLINE
         };
-        self.wait(deadline, Some(&reply)).await;
-        reply.report.take()
+        self.wait(deadline, Some(&slot)).await;
+        slot.reply.take()
     }
 
     /// A request is served when it reaches the store, whatever has become of its caller by then.
@@ -201,12 +224,12 @@ impl Port {
                 state.late_writes += usize::from(late);
                 state.after(there, move |state| {
                     state.late_writes -= usize::from(late);
-                    if late || !state.troubles.api_blocked(node, write) {
+                    if late || !state.disruptions.api_blocked(node, write) {
                         let result = serve(state);
                         match result {
-                            Ok(_) if write && late => state.tally.note(Seen::WriteLandedLate),
-                            Ok(_) if write && there + back > deadline => state.tally.note(Seen::WriteUnanswered),
-                            Err(ApiFailure::Conflict) => state.tally.note(Seen::Conflict),
+                            Ok(_) if write && late => state.coverage.note(Seen::WriteLandedLate),
+                            Ok(_) if write && there + back > deadline => state.coverage.note(Seen::WriteUnanswered),
+                            Err(ApiFailure::Conflict) => state.coverage.note(Seen::Conflict),
                             _ => {}
                         }
                         answer.set(Some(result));
@@ -221,7 +244,7 @@ impl Port {
         };
         if there + back <= deadline {
             self.wait(sent + there + back, None).await;
-            if let Some(result) = answer.take().filter(|_| !self.state.borrow().troubles.api_blocked(node, false)) {
+            if let Some(result) = answer.take().filter(|_| !self.state.borrow().disruptions.api_blocked(node, false)) {
                 self.pass_traps(Moment::After, call).await;
                 return result;
             }
@@ -240,10 +263,10 @@ impl Port {
                 return;
             }
             trap.times -= 1;
-            let blow = trap.blow;
+            let process_fault = trap.process_fault;
             trace!(state, self.node, "agent is caught {moment:?} {call:?}");
-            state.tally.note(Seen::AgentCaughtMidCall);
-            state.strike_agent(self.node, blow);
+            state.coverage.note(Seen::AgentCaughtMidCall);
+            state.hit_agent(self.node, process_fault);
             state.hosts[self.node].boot.agent.as_ref().map_or(FOREVER, |run| run.stalled_until)
         };
         self.wait(resume, None).await;

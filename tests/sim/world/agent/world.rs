@@ -1,21 +1,24 @@
-//! The simulator's side of the production `World` trait.
+//! The simulator's side of the traits in `protocol::world`.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::super::api::index;
-use super::super::network::PORT;
-use super::super::{ApiHarm, MS, Nanos, SEC, Seen, State, Trouble, nanos};
-use super::{Call, Port};
-use crate::protocol::agent::{Api, Settings, WatchedNode, World};
+use super::{AgentRun, Call, Misconfiguration, SimWorld};
 use crate::protocol::budget::{BudgetSlots, Slot};
-use crate::protocol::command::{Order, Report};
-use crate::protocol::event::{FenceEvent, Kind};
+use crate::protocol::control::{Reply, Request};
+use crate::protocol::event::{EventReason, FenceEvent};
+use crate::protocol::eviction::{Pod, Toleration};
 use crate::protocol::ids::{BootId, NodeName, NodeUid, Version};
-use crate::protocol::node::{DoomedPod, Edit, Node};
+use crate::protocol::node::{Edit, Node};
 use crate::protocol::record::{Lease, Record};
 use crate::protocol::time::Time;
+use crate::protocol::wire::Key;
+use crate::protocol::world::{
+    Api, BudgetApi, Clock, ClusterId, Host, KeeperLink, KeyApi, LeaseApi, NodeApi, PodApi, Reporter, Settings, Watched,
+};
+use crate::world::api::{TOLERANT_POD, changes_guardians, index};
+use crate::world::{ApiFault, Disruption, MS, Nanos, SEC, Seen, State, nanos};
 
 const DEADLINE: Nanos = 5 * SEC;
 /// How far a healthy watch is behind.
@@ -25,7 +28,7 @@ const PAGE: usize = 48;
 const WINDOW: usize = 30;
 const RING: usize = 1 << 16;
 
-impl Port {
+impl SimWorld {
     async fn read<T: 'static>(&self, call: Call, read: impl FnOnce(&State) -> T + 'static) -> Api<T> {
         self.call(call, DEADLINE, |state| Ok(read(state))).await
     }
@@ -35,9 +38,26 @@ impl Port {
         self.state.borrow_mut().meter.leases_listed += records.len() as u64;
         Ok(records)
     }
+
+    /// Whether a watch of this node's shows an object that last changed at `changed`.
+    fn is_watch_current(&self, state: &State, changed: Nanos, is_stale: impl Fn(&Disruption) -> bool) -> bool {
+        state.now >= changed + WATCH_LAG
+            && state.disruptions.api(self.node).all(|(fault, _)| matches!(fault, ApiFault::ReadOnly | ApiFault::Flaky))
+            && !state.disruptions.any(is_stale)
+    }
+
+    fn log(&self, message: &str) {
+        trace!(self.state.borrow(), self.node, "logs: {message}");
+    }
 }
 
-impl World for Port {
+/// The node and the number in a pod's UID.
+fn locate(pod: &Pod) -> (usize, u64) {
+    let (node, uid) = pod.uid.split_once('/').expect("a UID from the list of pods");
+    (node.parse().unwrap(), uid.parse().unwrap())
+}
+
+impl Clock for SimWorld {
     fn now(&self) -> Time {
         self.clock.read(self.state.borrow().now)
     }
@@ -50,17 +70,15 @@ impl World for Port {
         let state = self.state.borrow();
         format!("{}s", (state.now / SEC) as i64 + state.hosts[self.node].wall_clock_error)
     }
+}
 
+impl Host for SimWorld {
     fn settings(&self) -> Settings {
         self.state.borrow().hosts[self.node].settings.clone()
     }
 
-    fn key(&self) -> Option<Arc<str>> {
-        None
-    }
-
-    fn endpoints(&self, node_addresses: &[IpAddr]) -> Arc<[SocketAddr]> {
-        node_addresses.iter().map(|ip| SocketAddr::new(*ip, PORT)).collect()
+    fn extra_addresses(&self) -> Vec<IpAddr> {
+        Vec::new()
     }
 
     fn kubelet_down(&self) -> bool {
@@ -70,33 +88,65 @@ impl World for Port {
     async fn reset_reason(&self, _: &BootId) -> Option<String> {
         None
     }
+}
 
-    fn announce(&self, notice: FenceEvent) {
+impl Reporter for SimWorld {
+    fn announce(&self, event: FenceEvent) {
         if self.is_alive() {
             let mut state = self.state.borrow_mut();
-            trace!(state, self.node, "says {:?} of {}: {}", notice.kind, notice.node, notice.message);
-            if notice.kind == Kind::WouldFence {
-                state.tally.note(Seen::WouldFence);
+            trace!(state, self.node, "says {:?} of {}: {}", event.reason, event.node, event.message);
+            if event.reason == EventReason::WouldFence {
+                state.coverage.note(Seen::WouldFence);
             }
-            state.notices.push(notice);
+            state.events.push(event);
         }
     }
 
-    async fn keeper(&self, order: Order) -> Option<Report> {
-        self.order(order).await
+    fn info(&self, message: &str) {
+        self.log(message);
     }
 
-    fn own_node(&self) -> WatchedNode {
+    fn warn(&self, message: &str) {
+        self.log(message);
+    }
+
+    fn warn_rarely(&self, message: &str) {
+        self.log(message);
+    }
+}
+
+impl KeeperLink for SimWorld {
+    async fn call_keeper(&self, request: &Request) -> Result<Reply, String> {
+        self.request(request.clone()).await.ok_or_else(|| "no answer from the keeper".into())
+    }
+}
+
+impl ClusterId for SimWorld {
+    fn cluster_id(&self) -> Option<&str> {
+        self.cluster.get().copied()
+    }
+
+    async fn fetch_cluster_id(&self) -> Api<()> {
+        if self.cluster.get().is_none() {
+            self.read(Call::OtherRead, |_| ()).await?;
+            let foreign = self.misconfiguration == Some(Misconfiguration::AnotherCluster);
+            self.cluster.get_or_init(|| if foreign { "another" } else { "this" });
+        }
+        Ok(())
+    }
+}
+
+impl NodeApi for SimWorld {
+    fn own_node(&self) -> Watched<Arc<Node>> {
         let (state, node) = (&mut *self.state.borrow_mut(), self.node);
-        let entry = &state.api.entries[node];
-        let stale = state.now < entry.node_changed + WATCH_LAG
-            || state.troubles.api(node).any(|(harm, _)| !matches!(harm, ApiHarm::ReadOnly | ApiHarm::Flaky))
-            || state.troubles.any(|trouble| matches!(trouble, Trouble::StaleWatch(one) if *one == node));
-        let Some(run) = &mut state.hosts[node].boot.agent else { return WatchedNode::Unknown };
-        if !stale {
-            run.sight = entry.node.clone().map_or(WatchedNode::Gone, WatchedNode::Seen);
+        let is_stale = |it: &Disruption| matches!(it, Disruption::StaleWatch(one) if *one == node);
+        let current = self.is_watch_current(state, state.api.entries[node].node_changed, is_stale);
+        let Some(AgentRun { watched_node, .. }) = &mut state.hosts[node].boot.agent else { return Watched::Unknown };
+        if current {
+            let object = state.api.entries[node].node.clone().filter(|_| self.misconfiguration.is_none());
+            *watched_node = object.map_or(Watched::Gone, Watched::Seen);
         }
-        run.sight.clone()
+        watched_node.clone()
     }
 
     async fn node(&self, name: &NodeName) -> Api<Option<Node>> {
@@ -113,8 +163,13 @@ impl World for Port {
     async fn count_nodes(&self) -> Api<u32> {
         self.read(Call::OtherList, |state| state.api.entries.iter().flat_map(|entry| &entry.node).count() as u32).await
     }
+}
 
+impl LeaseApi for SimWorld {
     async fn lease(&self, name: &NodeName) -> Api<Option<Lease>> {
+        if self.misconfiguration.is_some() {
+            return self.read(Call::ReadOwnLease, |_| None).await;
+        }
         let (by, node) = (self.node, index(name));
         let call = if by == node { Call::ReadOwnLease } else { Call::ReadLease };
         self.read(call, move |state| state.read_lease(by, node)).await
@@ -127,8 +182,8 @@ impl World for Port {
             Some(fence) if fence.outcome.is_some() => Call::WriteOutcome,
             _ => Call::WriteFenced,
         };
-        if old.and_then(|old| old.record.as_ref()).is_some_and(|old| super::super::api::changes_guard(old, &record)) {
-            self.state.borrow_mut().tally.note(Seen::GuardianChangeSent);
+        if old.and_then(|old| old.record.as_ref()).is_some_and(|old| changes_guardians(old, &record)) {
+            self.state.borrow_mut().coverage.note(Seen::GuardianChangeSent);
         }
         self.call(call, nanos(deadline), move |state| state.write_lease(by, version, record)).await
     }
@@ -158,24 +213,39 @@ impl World for Port {
         let version = |renewed: Nanos| Version { uid: "kubelet".into(), revision: renewed.to_string().into() };
         self.read(Call::OtherRead, move |state| state.api.entries[node].kubelet_renewed.map(version)).await
     }
+}
 
-    async fn doomed_pods(&self, node: &NodeName) -> Api<Vec<DoomedPod>> {
-        let (node, head_start) = (index(node), self.state.borrow().api.head_start);
-        let doomed = move |pod: &super::super::Pod| DoomedPod {
-            head_start,
+impl PodApi for SimWorld {
+    async fn pods(&self, node: &NodeName) -> Api<Vec<Pod>> {
+        let node = index(node);
+        let pod = move |name: String, uid: u64, kind: &str| Pod {
             namespace: "default".into(),
-            name: format!("db-{}", pod.ordinal),
-            uid: format!("{node}/{}", pod.uid),
+            name,
+            uid: format!("{node}/{uid}"),
+            controller: Some(("apps/v1".into(), kind.into())),
+            tolerations: Vec::new(),
         };
-        self.read(Call::ListPods, move |state| state.api.entries[node].pods.iter().map(doomed).collect()).await
+        self.read(Call::ListPods, move |state| {
+            let tolerations = vec![Toleration { operator: "Exists".into(), ..Toleration::default() }];
+            let tolerant = Pod { tolerations, ..pod("belay".into(), TOLERANT_POD, "DaemonSet") };
+            let workloads = state.api.entries[node].pods.iter().map(|it| {
+                pod(format!("app-{}", it.ordinal), it.uid, if it.keeps_name() { "StatefulSet" } else { "ReplicaSet" })
+            });
+            workloads.chain([tolerant]).collect()
+        })
+        .await
     }
 
-    async fn force_delete(&self, pod: &DoomedPod) -> Api<()> {
-        if !pod.head_start.is_zero() {
-            self.sleep_until(self.now() + pod.head_start).await;
-        }
-        let (node, uid) = pod.uid.split_once('/').expect("a UID from doomed_pods");
-        let (by, node, uid) = (self.node, node.parse().unwrap(), uid.parse().unwrap());
+    async fn is_marked_for_deletion(&self, pod: &Pod) -> Api<bool> {
+        let (node, uid) = locate(pod);
+        self.read(Call::OtherRead, move |state| {
+            state.api.entries[node].pods.iter().all(|it| it.uid != uid || it.marked)
+        })
+        .await
+    }
+
+    async fn force_delete(&self, pod: &Pod) -> Api<()> {
+        let (by, (node, uid)) = (self.node, locate(pod));
         self.call(Call::DeletePod, DEADLINE, move |state| {
             state.force_delete(by, node, uid);
             Ok(())
@@ -188,13 +258,46 @@ impl World for Port {
         let name = |ordinal: &usize| format!("volume-{ordinal}");
         self.read(Call::OtherList, move |state| state.api.entries[node].idle_volumes.iter().map(name).collect()).await
     }
+}
 
-    async fn ledger(&self) -> Api<BudgetSlots> {
-        self.read(Call::ReadLedger, |state| state.api.ledger.clone()).await
+impl BudgetApi for SimWorld {
+    async fn budget(&self) -> Api<BudgetSlots> {
+        self.read(Call::ReadBudget, |state| state.api.budget.clone()).await
     }
 
-    async fn write_ledger(&self, old: &BudgetSlots, slots: Vec<Slot>) -> Api<()> {
+    async fn write_budget(&self, old: &BudgetSlots, slots: Vec<Slot>) -> Api<()> {
         let (by, version) = (self.node, old.version.clone());
-        self.call(Call::WriteLedger, DEADLINE, move |state| state.write_ledger(by, version, slots)).await
+        self.call(Call::WriteBudget, DEADLINE, move |state| state.write_budget(by, version, slots)).await
+    }
+}
+
+impl KeyApi for SimWorld {
+    fn key(&self) -> Watched<Result<Key, String>> {
+        let (state, node) = (&mut *self.state.borrow_mut(), self.node);
+        let is_stale = |it: &Disruption| matches!(it, Disruption::StaleSecret(one) if *one == node);
+        let current = self.is_watch_current(state, state.secret.changed, is_stale) && self.misconfiguration.is_none();
+        let Some(AgentRun { watched_key, .. }) = &mut state.hosts[node].boot.agent else { return Watched::Unknown };
+        if current {
+            *watched_key = state.secret.key().map_or(Watched::Gone, |key| Watched::Seen(Ok(key.clone())));
+        }
+        watched_key.clone()
+    }
+
+    async fn create_key(&self) -> Api<()> {
+        self.call(Call::CreateKey, DEADLINE, |state| {
+            state.secret.create(state.now);
+            Ok(())
+        })
+        .await
+    }
+
+    async fn armed_without_key(&self, fingerprint: &str) -> Api<Option<NodeName>> {
+        let fingerprint = Some(Arc::from(fingerprint));
+        self.read(Call::OtherList, move |state| {
+            let mut records = state.api.leases().filter_map(|node| state.api.record(node));
+            let behind = records.find(|it| it.state == crate::protocol::record::State::Armed && it.key != fingerprint);
+            behind.map(|record| record.node.clone())
+        })
+        .await
     }
 }

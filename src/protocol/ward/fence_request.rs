@@ -4,15 +4,16 @@ use std::time::Duration;
 
 use futures::future::join3;
 
-use super::super::budget::Slot;
-use super::super::command::{Order, Report, WatchdogState};
-use super::super::event::{FenceEvent, Kind};
-use super::super::message::{FenceReason, FenceRequest};
-use super::super::node::{Edit, Node, Taint};
-use super::super::time::Time;
-use super::{Agent, Api, PATIENCE, World};
+use crate::protocol::agent::{API_DEADLINE, Agent};
+use crate::protocol::budget::Slot;
+use crate::protocol::command::{Command, Report, WatchdogState};
+use crate::protocol::event::{EventReason, FenceEvent};
+use crate::protocol::message::{FenceReason, FenceRequest};
+use crate::protocol::node::{Edit, Node, Taint};
+use crate::protocol::time::Time;
+use crate::protocol::world::{Api, Base, BudgetApi, NodeApi};
 
-/// How long a fault lasts before the node pleads. The guardian then takes its own time.
+/// How long a fault lasts before the node asks to be fenced. The guardian then takes its own time.
 const LOST_API_FOR: Duration = Duration::from_secs(2);
 const DEAD_KUBELET_FOR: Duration = Duration::from_secs(10);
 /// The kubelet has waited 30 s itself before it reports this.
@@ -29,23 +30,23 @@ impl Streak {
     }
 }
 
-impl<W: World> Agent<W> {
-    pub(super) async fn plead(&self) {
-        join3(self.keep_plea(), self.drop_requests(), self.return_slots()).await;
+impl<W: Base + NodeApi + BudgetApi> Agent<W> {
+    pub(crate) async fn request_fences(&self) {
+        join3(self.maintain_request(), self.drop_requests(), self.return_slots()).await;
     }
 
-    async fn keep_plea(&self) {
+    async fn maintain_request(&self) {
         let [mut kubelet, mut runtime] = <[Streak; 2]>::default();
         let (mut made, mut lapsed) = (None, None);
         loop {
-            self.next_pulse().await;
+            self.next_tick().await;
             let Some(report) = self.report() else { continue };
             self.report_lapse(&report, &mut lapsed);
             let (now, settings) = (self.world.now(), self.world.settings());
-            let (node, failing) = (self.view().node.clone(), self.view().writes.failing_since);
+            let (node, failing) = (self.view().node.clone(), self.view().lease.writes.failing_since);
             let requested = node.as_ref().is_some_and(|node| self.is_requested(node));
             let runtime_down = node.is_some_and(|node| node.runtime_down);
-            let grounds = [
+            let reasons = [
                 (FenceReason::Operator, requested),
                 (FenceReason::LostApi, failing.is_some_and(|since| now.since(since) >= LOST_API_FOR)),
                 (
@@ -57,13 +58,13 @@ impl<W: World> Agent<W> {
                     runtime.lasted(settings.on_dead_runtime && runtime_down, now, DEAD_RUNTIME_FOR),
                 ),
             ];
-            let may = !self.view().stopping && (report.duty == WatchdogState::Armed || report.rehearsing);
-            let ground = grounds.into_iter().find(|(_, holds)| may && *holds).map(|(ground, _)| ground);
-            if let Some(old) = std::mem::replace(&mut made, ground).filter(|old| Some(*old) != ground) {
-                self.tell(Order::Withdraw(old)).await;
+            let may = !self.view().stopping && (report.watchdog == WatchdogState::Armed || report.observing);
+            let reason = reasons.into_iter().find(|(_, holds)| may && *holds).map(|(reason, _)| reason);
+            if let Some(old) = std::mem::replace(&mut made, reason).filter(|old| Some(*old) != reason) {
+                self.command_keeper(Command::WithdrawRequest(old)).await;
             }
-            if let Some(ground) = ground {
-                self.tell(Order::Plead(ground)).await;
+            if let Some(reason) = reason {
+                self.command_keeper(Command::RequestFence(reason)).await;
             }
         }
     }
@@ -75,13 +76,13 @@ impl<W: World> Agent<W> {
     /// In observe mode, says when the node would have reset itself.
     fn report_lapse(&self, report: &Report, reported: &mut Option<Time>) {
         let new = report.lapsed.filter(|_| report.lapsed != *reported);
-        if let (Some(end), Some(record)) = (new, &self.view().record) {
+        if let (Some(end), Some(record)) = (new, &self.view().lease.record) {
             let (permit, watchdog) = (report.timing.permit(), report.timing.watchdog());
             let message = format!(
                 "armed, this node would have reset: for {permit:?} neither guardians nor the API answered, \
                  or its keeper stalled for {watchdog:?}"
             );
-            self.world.announce(FenceEvent::about(record, Kind::WouldReset, end.0, message));
+            self.world.announce(FenceEvent::about(record, EventReason::WouldReset, end.0, message));
             *reported = new;
         }
     }
@@ -89,7 +90,7 @@ impl<W: World> Agent<W> {
     /// Removes an operator's request once it is stale, or about another boot.
     async fn drop_requests(&self) {
         loop {
-            self.next_pulse().await;
+            self.next_tick().await;
             let node = self.view().node.clone().filter(|node| node.fence_request.is_some());
             if let Some(node) = node.filter(|node| !self.is_requested(node)) {
                 let _ = self
@@ -100,40 +101,41 @@ impl<W: World> Agent<W> {
         }
     }
 
-    /// Looks at the budget once the node has joined, and after each plea that came to nothing.
+    /// Looks at the budget once the node has joined, and after each fence request that came to nothing.
     async fn return_slots(&self) {
-        // A guardian's write for a plea that has ended can land until the API server gives up on it.
+        // A guardian's write for a fence request that has ended can land until the API server gives up on it.
         const LATE_WRITE: Duration = Duration::from_secs(70);
         let now = self.world.now();
-        let (mut looks, mut pleaded) = (vec![now + LATE_WRITE, now], None::<FenceRequest>);
+        let (mut looks, mut requested) = (vec![now + LATE_WRITE, now], None::<FenceRequest>);
         loop {
-            self.next_pulse().await;
+            self.next_tick().await;
             let Some(report) = self.report() else { continue };
-            if std::mem::replace(&mut pleaded, report.plea).is_some_and(|old| Some(old) != report.plea) {
+            if std::mem::replace(&mut requested, report.request).is_some_and(|old| Some(old) != report.request) {
                 looks = vec![report.now + LATE_WRITE, report.now];
             }
             let joined = self.view().node.as_ref().is_some_and(|node| !matches!(node.taint, Taint::Ours(_)));
             if joined && looks.last().is_some_and(|at| report.now >= *at) {
                 match self.return_slot().await {
                     Ok(true) => drop(looks.pop()),
-                    Ok(false) | Err(_) => self.sleep(PATIENCE).await,
+                    Ok(false) | Err(_) => self.sleep(API_DEADLINE).await,
                 }
             }
         }
     }
 
     async fn return_slot(&self) -> Api<bool> {
-        let ledger = self.world.ledger().await?;
-        if ledger.slots.iter().all(|slot| slot.node != self.me.name) {
+        let budget = self.world.budget().await?;
+        if budget.slots.iter().all(|slot| slot.node != self.me.name) {
             return Ok(true);
         }
-        // The report is taken after the read: a plea that has ended by then can never be granted.
-        let Some(report) = self.tell(Order::Report).await else { return Ok(false) };
-        let live = |slot: &Slot| report.plea == Some(slot.plea) || matches!(report.duty, WatchdogState::Halted(_));
-        let keep = |slot: &&Slot| slot.node != self.me.name || (slot.boot == self.me.boot && live(slot));
-        let slots: Vec<_> = ledger.slots.iter().filter(keep).cloned().collect();
-        if slots.len() < ledger.slots.len() {
-            self.world.write_ledger(&ledger, slots).await?;
+        // The report is taken after the read: a request that has ended by then can never be granted.
+        let Some(report) = self.command_keeper(Command::Report).await else { return Ok(false) };
+        let current =
+            |slot: &Slot| report.request == Some(slot.request) || matches!(report.watchdog, WatchdogState::Halted(_));
+        let keep = |slot: &&Slot| slot.node != self.me.name || (slot.boot == self.me.boot && current(slot));
+        let slots: Vec<_> = budget.slots.iter().filter(keep).cloned().collect();
+        if slots.len() < budget.slots.len() {
+            self.world.write_budget(&budget, slots).await?;
         }
         Ok(true)
     }

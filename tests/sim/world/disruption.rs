@@ -3,21 +3,23 @@
 use super::Nanos;
 
 #[derive(Clone, Debug)]
-pub enum Trouble {
+pub enum Disruption {
     /// Harms packets from the first group to the second.
-    Link(Nodes, Nodes, LinkHarm),
+    Link(Nodes, Nodes, LinkFault),
     /// Harms these nodes' calls to the API server.
-    Api(Nodes, ApiHarm),
-    /// Orders to the keeper are delayed, some past their deadline.
-    SlowOrders(usize),
+    Api(Nodes, ApiFault),
+    /// Commands to the keeper are delayed, some past their deadline.
+    SlowCommands(usize),
     /// The keeper cannot write to `/run`.
     SavesFail(usize),
     /// It cannot even rewrite its permit in place.
-    BasisSavesFail(usize),
+    PermitSavesFail(usize),
     /// Every use of the watchdog fails.
     DeviceFails(usize),
     /// The watch on the node's own Node delivers nothing.
     StaleWatch(usize),
+    /// Its watch on the key's Secret delivers nothing.
+    StaleSecret(usize),
     KubeletDown(usize),
     RuntimeDown(usize),
 }
@@ -31,7 +33,7 @@ pub enum Nodes {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum LinkHarm {
+pub enum LinkFault {
     Cut,
     /// Loses this percentage.
     Loss(u8),
@@ -39,19 +41,19 @@ pub enum LinkHarm {
     Delay(Nanos),
     /// Delays each by up to this much, which reorders them.
     Jitter(Nanos),
-    /// Delays each by this many times the age of the trouble, as a queue does that keeps growing.
+    /// Delays each by this many times the age of the disruption, as a queue does that keeps growing.
     Backlog(u64),
     /// Delivers each as usual, and copies of it up to this much later, some to the wrong node.
     Replay(Nanos),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum ApiHarm {
+pub enum ApiFault {
     /// Calls fail at once.
     Refused,
     /// Calls get no answer.
     Hangs,
-    /// Reads are answered. Writes hang, and some are committed when the trouble ends.
+    /// Reads are answered. Writes hang, and some are committed when the disruption ends.
     ReadOnly,
     /// Requests and answers are slow or lost, and writes are committed long after their deadline.
     Flaky,
@@ -60,16 +62,16 @@ pub enum ApiHarm {
 }
 
 #[derive(Clone)]
-pub struct Spell {
-    pub trouble: Trouble,
+pub struct Period {
+    pub disruption: Disruption,
     pub from: Nanos,
     pub until: Nanos,
 }
 
 #[derive(Default)]
-pub struct Troubles {
-    active: Vec<Spell>,
-    past: Vec<Spell>,
+pub struct Disruptions {
+    active: Vec<Period>,
+    past: Vec<Period>,
 }
 
 impl Nodes {
@@ -83,40 +85,45 @@ impl Nodes {
     }
 }
 
-impl Troubles {
-    pub fn active(&self) -> &[Spell] {
+impl Disruptions {
+    pub fn active(&self) -> &[Period] {
         &self.active
     }
 
-    pub fn any(&self, is: impl Fn(&Trouble) -> bool) -> bool {
-        self.active.iter().any(|spell| is(&spell.trouble))
+    pub fn any(&self, is: impl Fn(&Disruption) -> bool) -> bool {
+        self.active.iter().any(|period| is(&period.disruption))
     }
 
-    /// Whether such a trouble held at any moment between two times.
-    pub fn any_between(&self, from: Nanos, to: Nanos, is: impl Fn(&Trouble) -> bool) -> bool {
-        self.active.iter().chain(&self.past).any(|spell| spell.from <= to && spell.until >= from && is(&spell.trouble))
+    /// Whether such a disruption held at any moment between two times.
+    pub fn any_between(&self, from: Nanos, to: Nanos, is: impl Fn(&Disruption) -> bool) -> bool {
+        self.active
+            .iter()
+            .chain(&self.past)
+            .any(|period| period.from <= to && period.until >= from && is(&period.disruption))
     }
 
     /// What harms this node's calls to the API, and until when.
-    pub fn api(&self, node: usize) -> impl Iterator<Item = (ApiHarm, Nanos)> {
-        self.active.iter().filter_map(move |spell| match &spell.trouble {
-            Trouble::Api(nodes, harm) if nodes.has(node) => Some((*harm, spell.until)),
+    pub fn api(&self, node: usize) -> impl Iterator<Item = (ApiFault, Nanos)> {
+        self.active.iter().filter_map(move |period| match &period.disruption {
+            Disruption::Api(nodes, fault) if nodes.has(node) => Some((*fault, period.until)),
             _ => None,
         })
     }
 
     /// Whether nothing of this kind passes between the node and the API.
     pub fn api_blocked(&self, node: usize, write: bool) -> bool {
-        self.api(node)
-            .any(|(harm, _)| matches!(harm, ApiHarm::Refused | ApiHarm::Hangs) || (write && harm == ApiHarm::ReadOnly))
+        self.api(node).any(|(fault, _)| {
+            matches!(fault, ApiFault::Refused | ApiFault::Hangs) || (write && fault == ApiFault::ReadOnly)
+        })
     }
 
-    pub(super) fn begin(&mut self, spell: Spell) {
-        self.active.push(spell);
+    pub(super) fn begin(&mut self, period: Period) {
+        self.active.push(period);
     }
 
     /// Ends those that `over` picks.
-    pub(super) fn end(&mut self, now: Nanos, over: impl Fn(&Spell) -> bool) {
-        self.past.extend(self.active.extract_if(.., |spell| over(spell)).map(|spell| Spell { until: now, ..spell }));
+    pub(super) fn end(&mut self, now: Nanos, over: impl Fn(&Period) -> bool) {
+        self.past
+            .extend(self.active.extract_if(.., |period| over(period)).map(|period| Period { until: now, ..period }));
     }
 }

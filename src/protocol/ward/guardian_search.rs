@@ -3,27 +3,28 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::super::choice::{Candidate, choose, cluster_size, ring_position, shortlist};
-use super::super::command::{Order, Report};
-use super::super::guardians::{Guardians, MOST_GUARDIANS};
-use super::super::ids::{NodeName, NodeUid, Ward};
-use super::super::record::State;
-use super::super::time::{Backoff, Time};
-use super::{Agent, World};
+use crate::protocol::agent::Agent;
+use crate::protocol::choice::{Candidate, choose, cluster_size, ring_position, shortlist};
+use crate::protocol::command::{Command, Report};
+use crate::protocol::ids::{NodeName, NodeUid, Ward};
+use crate::protocol::quorum::{Guardians, MOST_GUARDIANS};
+use crate::protocol::record::State;
+use crate::protocol::time::{Backoff, Time};
+use crate::protocol::world::{Base, LeaseApi};
 
 /// A guardian that is silent for this long is replaced. A rollout's restart is shorter.
 const GIVE_UP: Duration = Duration::from_secs(30);
 /// The pause between surveys when all is well. They even out the load, and find new zones.
-const AT_LEISURE: Duration = Duration::from_secs(600);
+const WHEN_COMPLETE: Duration = Duration::from_secs(600);
 /// The shortest and longest pause between surveys while guardians are lacking.
-const IN_NEED: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(30));
+const WHEN_LACKING: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(30));
 /// The loss of a zone, or a long outage of the API server, makes a survey due on every node at once. So each
 /// waits its turn, in a time that is this long for each node of the cluster, up to a limit.
 const TURN_FOR_EACH_NODE: Duration = Duration::from_millis(30);
 const LAST_TURN: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
-struct Scout {
+struct Search {
     /// When each chosen guardian last answered, or was chosen.
     answered: BTreeMap<NodeUid, Time>,
     /// Wards heard at the last survey. Another may be a node that has just joined.
@@ -39,9 +40,9 @@ struct Scout {
     counted: Option<Time>,
 }
 
-impl Scout {
+impl Search {
     /// Whether a guardian is still worth waiting for.
-    fn has_hope(&self, uid: &NodeUid, report: &Report) -> bool {
+    fn is_awaited(&self, uid: &NodeUid, report: &Report) -> bool {
         let patience = if report.unanswered() { report.timing.permit().min(GIVE_UP) } else { GIVE_UP };
         self.answered.get(uid).is_some_and(|answered| report.now.since(*answered) < patience)
     }
@@ -56,12 +57,12 @@ impl Scout {
         if report.now >= self.next {
             return true;
         }
-        let lost = self.round == 0 && chosen.iter().any(|guardian| !self.has_hope(&guardian.uid, report));
+        let lost = self.round == 0 && chosen.iter().any(|guardian| !self.is_awaited(&guardian.uid, report));
         let newcomer = || {
             let mut speaking = report.wards.iter().filter(|heard| report.now < heard.missed_at());
             speaking.any(|heard| !self.known.contains(&heard.ward) && chosen.iter().all(|g| g.name != heard.ward.name))
         };
-        report.now >= self.last + IN_NEED.0 && (lost || (chosen.len() < MOST_GUARDIANS && newcomer()))
+        report.now >= self.last + WHEN_LACKING.0 && (lost || (chosen.len() < MOST_GUARDIANS && newcomer()))
     }
 
     /// Whether to survey now. A node whose guardians give it no permit does not wait. Time without the API does not
@@ -83,45 +84,47 @@ fn turn(me: &NodeName, nodes: usize) -> Duration {
     all.mul_f64(f64::from(ring_position(me).reverse_bits()) / f64::from(u16::MAX))
 }
 
-impl<W: World> Agent<W> {
-    pub(super) async fn scout(&self) {
-        let mut scout = Scout::default();
+impl<W: Base + LeaseApi> Agent<W> {
+    pub(crate) async fn search_for_guardians(&self) {
+        let mut search = Search::default();
         loop {
-            self.next_pulse().await;
+            self.next_tick().await;
             let (report, record) =
-                (self.report().filter(|report| report.identity.is_some()), self.view().record.clone());
+                (self.report().filter(|report| report.identity.is_some()), self.view().lease.record.clone());
             let (Some(report), Some(record)) = (report, record) else { continue };
             let chosen = self.view().chosen.clone().unwrap_or_else(|| record.guardians.clone());
-            let (due, has_api) = (scout.survey_due(&chosen, &report), self.view().writes.failing_since.is_none());
-            if !scout.has_turn(due, has_api, &report) {
+            let (due, has_api) =
+                (search.survey_due(&chosen, &report), self.view().lease.writes.failing_since.is_none());
+            if !search.has_turn(due, has_api, &report) {
                 continue;
             }
             let speaking = report.wards.iter().filter(|heard| report.now < heard.missed_at());
-            scout.known = speaking.map(|heard| heard.ward.clone()).collect();
-            let live = self.survey(&mut scout, &chosen).await;
-            if let Some(live) = &live {
-                let better = choose(record.zone.as_deref(), live);
+            search.known = speaking.map(|heard| heard.ward.clone()).collect();
+            let answering = self.survey(&mut search, &chosen).await;
+            if let Some(answering) = &answering {
+                let better = choose(record.zone.as_deref(), answering);
                 // With nobody else to be had, the old guardians may yet come back.
                 let better = if better.is_empty() { chosen.clone() } else { better };
                 if better != chosen {
-                    scout.pause = Backoff::default();
+                    search.pause = Backoff::default();
                 }
                 self.view.borrow_mut().chosen = Some(better);
             }
-            scout.last = self.world.now();
-            if live.is_some_and(|live| live.len() >= MOST_GUARDIANS) {
-                scout.next = scout.last + AT_LEISURE.saturating_sub(scout.turn);
-                (scout.round, scout.pause) = (0, Backoff::default());
+            search.last = self.world.now();
+            if answering.is_some_and(|answering| answering.len() >= MOST_GUARDIANS) {
+                search.next = search.last + WHEN_COMPLETE.saturating_sub(search.turn);
+                (search.round, search.pause) = (0, Backoff::default());
             } else {
-                (scout.next, scout.round) = (scout.last + scout.pause.next(IN_NEED.0, IN_NEED.1), scout.round + 1);
+                (search.next, search.round) =
+                    (search.last + search.pause.next(WHEN_LACKING.0, WHEN_LACKING.1), search.round + 1);
             }
         }
     }
 
     /// The candidates that answer heartbeats, and the guardians that may yet, in order of preference.
-    async fn survey(&self, scout: &mut Scout, chosen: &Guardians) -> Option<Vec<Candidate>> {
+    async fn survey(&self, search: &mut Search, chosen: &Guardians) -> Option<Vec<Candidate>> {
         let mut records = self.world.sample_leases(ring_position(&self.me.name)).await.ok()?;
-        scout.turn = turn(&self.me.name, cluster_size(&self.me.name, records.iter().map(|record| &record.node)));
+        search.turn = turn(&self.me.name, cluster_size(&self.me.name, records.iter().map(|record| &record.node)));
         for guardian in chosen.iter() {
             if records.iter().all(|record| record.node != guardian.name) {
                 records.extend(self.world.lease(&guardian.name).await.ok()?.and_then(|lease| lease.record));
@@ -135,10 +138,11 @@ impl<W: World> Agent<W> {
             load: 0,
             serving: chosen.includes(&record.uid),
         });
-        let mut candidates = shortlist(&self.me.name, candidates.collect(), scout.round);
+        let mut candidates = shortlist(&self.me.name, candidates.collect(), search.round);
 
         let began = self.world.now();
-        let mut report = self.tell(Order::Try(candidates.iter().map(|c| c.guardian.clone()).collect())).await?;
+        let mut report =
+            self.command_keeper(Command::Probe(candidates.iter().map(|c| c.guardian.clone()).collect())).await?;
         let until = began + (report.timing.heartbeat() * 4).max(Duration::from_secs(1));
         // Answers are noted as they come, because the keeper forgets a candidate when its trial ends.
         let mut loads = BTreeMap::new();
@@ -148,13 +152,13 @@ impl<W: World> Agent<W> {
             if report.now >= until || candidates.iter().all(|candidate| loads.contains_key(&candidate.guardian.uid)) {
                 break;
             }
-            self.next_pulse().await;
+            self.next_tick().await;
             report = self.report()?;
         }
         candidates.retain_mut(|candidate| {
             let load = loads.get(&candidate.guardian.uid).copied();
             candidate.load = load.unwrap_or(MOST_GUARDIANS as u16);
-            load.is_some() || scout.has_hope(&candidate.guardian.uid, &report)
+            load.is_some() || search.is_awaited(&candidate.guardian.uid, &report)
         });
         Some(candidates)
     }

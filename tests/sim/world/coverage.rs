@@ -17,20 +17,20 @@ macro_rules! seen {
 seen! {
     Arming, Disarming, GuardianChangeSent, GuardianChange, Query, Fence, Taint, PodForceDeleted, Superseded, Rejoin,
     WatchdogReset, SysrqReset, RequestedReset, SlotTaken, SlotReturned, WouldFence, Conflict, WriteUnanswered,
-    WriteLandedLate, OrderCarriedOutLate, KeeperCaughtMidAction, AgentCaughtMidCall, FeedOnClose, ReopenedWhileRunning,
-    HeldUnstoppable, SaveFailed, PacketRefused,
+    WriteLandedLate, CommandCarriedOutLate, KeeperCaughtMidAction, AgentCaughtMidCall, FeedOnClose, ReopenedWhileRunning,
+    HeldUnstoppable, SaveFailed, PacketRefused, PacketWithNoSharedKey, KeyDropped,
 }
 
 #[derive(Clone, Default, PartialEq)]
-pub struct Tally([u64; Seen::ALL.len()]);
+pub struct Coverage([u64; Seen::ALL.len()]);
 
-impl Tally {
+impl Coverage {
     pub fn note(&mut self, seen: Seen) {
         self.0[seen as usize] += 1;
     }
 }
 
-impl Index<Seen> for Tally {
+impl Index<Seen> for Coverage {
     type Output = u64;
 
     fn index(&self, seen: Seen) -> &u64 {
@@ -38,13 +38,13 @@ impl Index<Seen> for Tally {
     }
 }
 
-impl AddAssign<&Tally> for Tally {
-    fn add_assign(&mut self, other: &Tally) {
+impl AddAssign<&Coverage> for Coverage {
+    fn add_assign(&mut self, other: &Coverage) {
         self.0.iter_mut().zip(other.0).for_each(|(sum, count)| *sum += count);
     }
 }
 
-impl std::fmt::Debug for Tally {
+impl std::fmt::Debug for Coverage {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_map().entries(Seen::ALL.iter().zip(self.0)).finish()
     }

@@ -12,24 +12,25 @@ use futures::StreamExt;
 use futures::future::{Either, join, select};
 use futures::stream::FuturesUnordered;
 
-use super::super::command::{Report, WardStatus};
-use super::super::ids::{NodeName, Ward};
-use super::super::message::FenceRequest;
-use super::super::time::{Backoff, Time};
-use super::{Agent, PATIENCE, World};
+use crate::protocol::agent::{API_DEADLINE, Agent};
+use crate::protocol::command::{Report, WardStatus};
+use crate::protocol::ids::{NodeName, Ward};
+use crate::protocol::message::FenceRequest;
+use crate::protocol::time::{Backoff, Time};
+use crate::protocol::world::{Base, BudgetApi, LeaseApi, NodeApi, PodApi};
 
 const SWEEP_EVERY: Duration = Duration::from_secs(300);
 /// When the Lease of a ward that only tried this guardian out is first read.
-const FIRST_LOOK_AT_STRANGER: Duration = Duration::from_secs(16);
+const FIRST_READ_AFTER_PROBE: Duration = Duration::from_secs(16);
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-enum Case {
+enum Task {
     Silence(NodeName),
     FenceRequest(Ward),
 }
 
-impl<W: World> Agent<W> {
-    pub(super) async fn guard(&self) {
+impl<W: Base + NodeApi + LeaseApi + PodApi + BudgetApi> Agent<W> {
+    pub(crate) async fn monitor_wards(&self) {
         let swept = RefCell::new(Vec::new());
         join(self.sweep(&swept), self.dispatch(&swept)).await;
     }
@@ -40,54 +41,54 @@ impl<W: World> Agent<W> {
         let mut looked = BTreeMap::new();
         loop {
             if work.is_empty() {
-                self.next_pulse().await;
-            } else if let Either::Right((Some(closed), _)) = select(pin!(self.next_pulse()), work.next()).await {
+                self.next_tick().await;
+            } else if let Either::Right((Some(closed), _)) = select(pin!(self.next_tick()), work.next()).await {
                 open.remove(&closed);
                 continue;
             }
             let Some(report) = self.report().filter(|report| report.identity.is_some()) else { continue };
             looked.retain(|ward, _| report.heard(ward).is_some_and(|heard| report.now >= heard.missed_at()));
-            let mut start = |case: Case, plea: Option<FenceRequest>| {
-                let new = open.insert(case.clone());
+            let mut start = |task: Task, request: Option<FenceRequest>| {
+                let new = open.insert(task.clone());
                 if new {
-                    work.push(self.handle(case, plea));
+                    work.push(self.handle(task, request));
                 }
                 new
             };
             for name in swept.take() {
-                start(Case::Silence(name), None);
+                start(Task::Silence(name), None);
             }
             for heard in &report.wards {
-                if worth_a_look(heard, &report, looked.get(&heard.ward)) {
-                    if start(Case::Silence(heard.ward.name.clone()), None) {
+                if is_lease_read_due(heard, &report, looked.get(&heard.ward)) {
+                    if start(Task::Silence(heard.ward.name.clone()), None) {
                         looked.insert(heard.ward.clone(), report.now);
                     }
-                } else if heard.plea.is_some() && heard.enlisted && report.now < heard.missed_at() {
-                    start(Case::FenceRequest(heard.ward.clone()), heard.plea);
+                } else if heard.request.is_some() && heard.selected && report.now < heard.missed_at() {
+                    start(Task::FenceRequest(heard.ward.clone()), heard.request);
                 }
             }
         }
     }
 
-    async fn handle(&self, case: Case, plea: Option<FenceRequest>) -> Case {
-        match (&case, plea) {
-            (Case::FenceRequest(ward), Some(plea)) => self.judge(ward, plea).await,
-            (Case::FenceRequest(_), None) => {}
-            (Case::Silence(name), _) => self.attend(name).await,
+    async fn handle(&self, task: Task, request: Option<FenceRequest>) -> Task {
+        match (&task, request) {
+            (Task::FenceRequest(ward), Some(request)) => self.handle_request(ward, request).await,
+            (Task::FenceRequest(_), None) => {}
+            (Task::Silence(name), _) => self.watch_silent_ward(name).await,
         }
-        case
+        task
     }
 
     async fn sweep(&self, swept: &RefCell<Vec<NodeName>>) {
         let (mut last, mut pause) = (None, Backoff::default());
         loop {
-            self.next_pulse().await;
+            self.next_tick().await;
             let Some(report) = self.report() else { continue };
             let fresh =
                 last.is_some_and(|(session, at)| session == report.session && report.now.since(at) < SWEEP_EVERY);
             let Some(me) = report.identity.as_ref().filter(|_| !fresh) else { continue };
             let Ok(records) = self.world.ward_leases(&me.uid).await else {
-                self.sleep(pause.next(Duration::from_secs(1), PATIENCE * 2)).await;
+                self.sleep(pause.next(Duration::from_secs(1), API_DEADLINE * 2)).await;
                 continue;
             };
             swept.borrow_mut().extend(records.iter().filter(|record| record.needs_guardians()).map(|r| r.node.clone()));
@@ -98,11 +99,11 @@ impl<W: World> Agent<W> {
 
 /// A write that the ward sent before it went silent may land late and name this guardian after all.
 /// So a Lease that gave no work is read again each time the silence has grown fourfold.
-fn worth_a_look(heard: &WardStatus, report: &Report, looked: Option<&Time>) -> bool {
+fn is_lease_read_due(heard: &WardStatus, report: &Report, looked: Option<&Time>) -> bool {
     let due = match looked {
         Some(looked) => heard.answered + looked.since(heard.answered) * 4,
-        None if heard.enlisted => heard.missed_at(),
-        None => heard.answered + FIRST_LOOK_AT_STRANGER,
+        None if heard.selected => heard.missed_at(),
+        None => heard.answered + FIRST_READ_AFTER_PROBE,
     };
     report.now >= due.max(heard.missed_at())
 }

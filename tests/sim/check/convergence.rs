@@ -1,8 +1,8 @@
 //! The state that a cluster must come to once faults have stopped.
 
 use super::require;
-use crate::protocol::guardians::Guardian;
 use crate::protocol::node::{Mode, Node, Taint};
+use crate::protocol::quorum::Guardian;
 use crate::protocol::record::{Record, State as Lease};
 use crate::world::{Device, State, index};
 
@@ -15,8 +15,8 @@ pub enum Depth {
     Full,
 }
 
-/// What has yet to happen, if anything.
-pub fn unrest(truth: &State, depth: Depth) -> Result<(), String> {
+/// Fails with what has yet to happen, if anything has.
+pub fn converged(truth: &State, depth: Depth) -> Result<(), String> {
     require!(truth.late_writes == 0, "a write is still on its way");
     let can_guard = |node: &usize| truth.hosts[*node].runs_belay() && !truth.hosts[*node].machine.newer;
     let guardians: Vec<_> = (0..truth.hosts.len()).filter(can_guard).take(2).collect();
@@ -40,11 +40,12 @@ fn living(truth: &State, node: usize, object: &Node, record: &Record, peers: boo
     let host = &truth.hosts[node];
     require!(host.boot.keeper.is_some() && host.boot.agent.is_some(), "Belay is yet to start on n{node}");
     require!(*record.addresses == [host.address], "the Lease of n{node} has an old address");
+    require!(host.keys.current().overlaps(truth.secret.set_of(truth.secret.key())), "n{node} lacks the newest key");
     let limit = host.settings.repeat_limit;
-    let banned = truth.api.tainted(node) && limit > 0 && host.boots > limit && record.strikes >= limit;
+    let banned = truth.api.tainted(node) && limit > 0 && host.boots > limit && record.fences_in_a_row >= limit;
     if !banned {
         require!(matches!(object.taint, Taint::Absent | Taint::Foreign), "n{node} has {:?}", object.taint);
-        require!(truth.api.ledger.slots.iter().all(|slot| slot.node != host.name), "n{node} holds a slot");
+        require!(truth.api.budget.slots.iter().all(|slot| slot.node != host.name), "n{node} holds a slot");
     }
     let annotated = object.mode.as_deref() == Some("taint");
     let wanted = match host.settings.mode {
@@ -56,12 +57,12 @@ fn living(truth: &State, node: usize, object: &Node, record: &Record, peers: boo
     let allowed = object.enabled.as_deref() != Some("false") && object.taint == Taint::Absent;
     if !(wanted && able && allowed && peers) {
         require!(record.state == Lease::Unarmed && record.why.is_some(), "n{node} should be unarmed, and say why");
-        let stopped = host.boot.dog.deadline.is_none() || host.machine.device == Device::Nowayout;
+        let stopped = host.boot.watchdog.deadline.is_none() || host.machine.device == Device::Nowayout;
         require!(stopped, "the watchdog of n{node} still runs");
         return Ok(());
     }
     require!(record.state == Lease::Armed, "n{node} should be armed, and says {:?}", record.why);
-    require!(record.timing.heartbeat_ms == host.settings.terms.timing.heartbeat_ms, "n{node} has an old profile");
+    require!(record.timing.heartbeat_ms == host.settings.params.timing.heartbeat_ms, "n{node} has an old profile");
     let alive = record.guardians.iter().filter(|guardian| serves(truth, guardian)).count();
     let needed = if depth == Depth::Full { record.guardians.len() } else { record.guardians.len().div_ceil(2) };
     require!(alive >= needed, "n{node} has {alive} live guardians of {}", record.guardians.len());

@@ -1,0 +1,180 @@
+//! An operator's request that a node reset itself (rule 9), from making it to seeing its outcome.
+//!
+//! On the node it goes through the keeper's socket, which only root can open and no pod is given. From
+//! elsewhere it is an annotation on the Node, so it takes the right to change Nodes.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context as _, anyhow, bail, ensure};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::time::{sleep, timeout};
+
+use crate::cluster::nodes::FENCE_REQUEST;
+use crate::cluster::{Cluster, Failure};
+use crate::keeper::control::Link;
+use crate::protocol::command::{Command, Report, WatchdogState};
+use crate::protocol::control::Request;
+use crate::protocol::ids::{BootId, NodeName};
+use crate::protocol::message::FenceReason;
+use crate::protocol::node::Node;
+use crate::protocol::operator_request::OperatorRequest;
+use crate::protocol::record::{Outcome, Record, State};
+
+const POLL: Duration = Duration::from_millis(200);
+const NOT_GRANTED: &str = "no guardian granted the request, so it is withdrawn; see that the node's agent runs, and in its Events whether the budget is spent";
+const MAY_STAND: &str = "A node that saw the request and then lost the API server may act on it";
+
+/// The armed node on which this process runs.
+pub struct LocalTarget {
+    link: Link,
+    /// Its name.
+    pub name: NodeName,
+    /// How soon after a grant it resets.
+    pub resets_within: Duration,
+}
+
+/// One boot of an armed node, reached through the API server.
+pub struct RemoteTarget {
+    cluster: Cluster,
+    node: Node,
+    boot: BootId,
+}
+
+/// A request that a guardian has granted.
+pub struct Granted {
+    cluster: Cluster,
+    record: Arc<Record>,
+    interruption: Interruption,
+}
+
+impl LocalTarget {
+    /// Asks the keeper in `keeper_dir`. It changes nothing.
+    pub async fn find(keeper_dir: &Path) -> anyhow::Result<Self> {
+        let link = Link::new(keeper_dir);
+        let report = send(&link, Command::Report).await.context("run this as root on the node, or name a node")?;
+        let armed = report.identity.as_ref().filter(|_| report.watchdog == WatchdogState::Armed);
+        let me = armed.context("this node is not armed, so it cannot be fenced; `belay status` says why")?;
+        Ok(Self { link, name: me.ward.name.clone(), resets_within: report.timing.watchdog() })
+    }
+
+    /// Returns once the request is granted. After `limit` or a signal, it withdraws the request and fails.
+    pub async fn fence(&self, limit: Duration) -> anyhow::Result<()> {
+        let is_halted = |report: Arc<Report>| matches!(report.watchdog, WatchdogState::Halted(_));
+        // The request lapses within seconds if this process is killed.
+        let granted = async {
+            while !send(&self.link, Command::RequestFence(FenceReason::Operator)).await.is_ok_and(is_halted) {
+                sleep(POLL).await;
+            }
+        };
+        if Interruption::catch()?.unless(timeout(limit, granted)).await != Some(Ok(())) {
+            ensure!(is_halted(send(&self.link, Command::WithdrawRequest(FenceReason::Operator)).await?), NOT_GRANTED);
+        }
+        Ok(())
+    }
+}
+
+impl RemoteTarget {
+    /// Reads the node and its Lease. It changes nothing.
+    pub async fn find(cluster: Cluster, name: &NodeName) -> anyhow::Result<Self> {
+        let node = cluster.node(name).await?.with_context(|| format!("there is no node {name}"))?;
+        let boot = armed_record(&cluster, name).await?.boot.clone();
+        Ok(Self { cluster, node, boot })
+    }
+
+    /// Returns once the request is granted. After `limit` or a signal, it withdraws the request and fails.
+    pub async fn fence(self, limit: Duration) -> anyhow::Result<Granted> {
+        let Self { cluster, node, boot } = self;
+        // A confirmation may have taken long, and the request must quote a Lease that is current.
+        let record = armed_record(&cluster, &node.name).await?;
+        ensure!(record.boot == boot, "{} has booted again meanwhile; nothing was done", node.name);
+        let mut interruption = Interruption::catch()?;
+        let for_long = format!("for up to {} s", OperatorRequest::LAPSE.as_secs());
+        let requested =
+            cluster.annotate_node(&node, FENCE_REQUEST, Some(&OperatorRequest::about(&record).to_string())).await;
+        requested.map_err(|error| match error.failure {
+            Failure::Server | Failure::Unreachable => {
+                anyhow!("{error}; the request may stand all the same, {for_long}")
+            }
+            _ => error.into(),
+        })?;
+        let has_slot = async || {
+            cluster.budget().await.is_ok_and(|budget| budget.slots.iter().any(|slot| slot.boot == record.boot))
+        };
+        let granted = async {
+            while !has_slot().await {
+                sleep(POLL).await;
+            }
+        };
+        if interruption.unless(timeout(limit, granted)).await != Some(Ok(())) {
+            let withdrawn = cluster.annotate_node(&node, FENCE_REQUEST, None).await;
+            withdrawn.with_context(|| format!("the request stands {for_long}"))?;
+            // A grant may cross the withdrawal.
+            sleep(POLL * 5).await;
+            ensure!(has_slot().await, "{NOT_GRANTED}. {MAY_STAND} {for_long}");
+        }
+        Ok(Granted { cluster, record, interruption })
+    }
+}
+
+impl Granted {
+    /// How soon the node resets.
+    pub fn resets_within(&self) -> Duration {
+        self.record.timing.watchdog()
+    }
+
+    /// Waits for the failover to end.
+    pub async fn outcome(mut self) -> anyhow::Result<Outcome> {
+        let (name, limit) = (&self.record.node, self.record.timing.fence_delay() * 2 + Duration::from_secs(30));
+        let outcome = self.interruption.unless(timeout(limit, poll_outcome(&self.cluster, &self.record))).await;
+        let outcome = outcome.with_context(|| format!("stopped waiting; {name} is fenced all the same"))?;
+        outcome.with_context(|| format!("{name} is not proven to be down after {limit:.0?}; see its Events"))
+    }
+}
+
+async fn send(link: &Link, command: Command) -> std::io::Result<Arc<Report>> {
+    Ok(link.call(&Request::Command(command)).await?.report)
+}
+
+async fn armed_record(cluster: &Cluster, name: &NodeName) -> anyhow::Result<Arc<Record>> {
+    let record = cluster.lease(name).await?.and_then(|lease| lease.record);
+    let record = record.with_context(|| format!("{name} has no Belay agent, or one of another protocol version"))?;
+    match (record.state, &record.why) {
+        (State::Armed, _) => Ok(record),
+        (State::Fenced, _) => bail!("{name} is fenced already"),
+        (State::Unarmed, why) => {
+            bail!("{name} is not armed: {}", why.as_ref().map_or("no reason given", |why| &why.message))
+        }
+    }
+}
+
+async fn poll_outcome(cluster: &Cluster, armed: &Record) -> Outcome {
+    loop {
+        if let Some(record) = cluster.lease(&armed.node).await.ok().flatten().and_then(|lease| lease.record) {
+            let outcome =
+                record.fence.as_ref().filter(|fence| fence.boot == armed.boot).and_then(|fence| fence.outcome);
+            if let Some(outcome) = outcome.or((record.boot != armed.boot).then_some(Outcome::Superseded)) {
+                return outcome;
+            }
+        }
+        sleep(POLL).await;
+    }
+}
+
+/// Ctrl-C, SIGTERM and the loss of the terminal. Once caught, they no longer end the process.
+struct Interruption([Signal; 3]);
+
+impl Interruption {
+    fn catch() -> std::io::Result<Self> {
+        Ok(Self([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?, signal(SignalKind::hangup())?]))
+    }
+
+    /// The result of `work`, unless one of them comes first.
+    async fn unless<T>(&mut self, work: impl Future<Output = T>) -> Option<T> {
+        tokio::select! {
+            result = work => Some(result),
+            _ = futures::future::select_all(self.0.iter_mut().map(|signal| Box::pin(signal.recv()))) => None,
+        }
+    }
+}

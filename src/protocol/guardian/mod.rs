@@ -1,0 +1,19 @@
+//! What an agent does for the nodes that it guards.
+
+mod failover;
+mod grant;
+mod monitor;
+mod prove;
+
+use super::agent::Agent;
+use super::record::Record;
+use super::world::Base;
+
+impl<W: Base> Agent<W> {
+    /// Whether the record names this node as a guardian, and may give it work.
+    fn is_guardian_of(&self, record: &Record) -> bool {
+        let me = self.view().node.as_ref().map(|node| node.uid.clone());
+        let me = me.or_else(|| Some(self.report()?.identity.as_ref()?.uid.clone()));
+        record.needs_guardians() && me.is_some_and(|me| record.guardians.includes(&me))
+    }
+}

@@ -1,0 +1,153 @@
+//! Watching one silent ward, until it speaks again or is failed over (rule 7).
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::protocol::agent::{API_DEADLINE, Agent, RENEWAL};
+use crate::protocol::command::Command;
+use crate::protocol::event::{EventReason, FenceEvent};
+use crate::protocol::ids::{NodeName, Version, listed};
+use crate::protocol::proof::{Attestations, SeenVersion};
+use crate::protocol::record::{Fence, Lease, NodeMode, Record, State};
+use crate::protocol::time::Backoff;
+use crate::protocol::world::{Api, ApiFailure, Base, BudgetApi, LeaseApi, NodeApi, PodApi};
+
+/// How long a query waits for answers.
+const ANSWER_WITHIN: Duration = Duration::from_secs(2);
+/// How many queries in a row must lack guardians before operators are told.
+const UNPROVABLE_AFTER: u32 = 2;
+
+#[derive(Default)]
+struct ProofTask {
+    seen: Option<SeenVersion>,
+    /// Queries in a row that too few guardians answered.
+    lacking: u32,
+    /// The Lease version under which someone else's taint was reported.
+    reported: Option<Version>,
+}
+
+pub(super) enum Next {
+    Done,
+    /// Look again at once.
+    Now,
+    Later,
+}
+
+impl<W: Base + NodeApi + LeaseApi + PodApi + BudgetApi> Agent<W> {
+    pub(super) async fn watch_silent_ward(&self, name: &NodeName) {
+        let (mut task, mut pause) = (ProofTask::default(), Backoff::default());
+        let (mut timing, mut provable) = (self.world.settings().params.timing, None);
+        let mut conflicts = 0;
+        loop {
+            let next = match self.world.lease(name).await {
+                Ok(Some(lease)) => {
+                    // Rule 11: a Lease of another version has no record, and gives no work.
+                    let Some(record) = lease.record.clone().filter(|record| self.is_guardian_of(record)) else {
+                        return;
+                    };
+                    let seen = SeenVersion::after(task.seen.take(), &lease.version, self.world.now());
+                    (timing, provable) = (record.timing, Some(seen.provable_at(&record)));
+                    task.seen = Some(seen.clone());
+                    self.try_to_prove(&lease, &record, &seen, &mut task).await
+                }
+                Ok(None) => return,
+                Err(failure) => Err(failure),
+            };
+            match next {
+                Ok(Next::Done) => return,
+                Ok(Next::Now) => {
+                    pause = Backoff::default();
+                    continue;
+                }
+                // Guardians race to the same writes, and the loser carries on from the winner's.
+                Err(ApiFailure::Conflict) if conflicts < 3 => {
+                    conflicts += 1;
+                    continue;
+                }
+                Ok(Next::Later) | Err(_) => conflicts = 0,
+            }
+            let now = self.world.now();
+            let longest = if task.lacking > UNPROVABLE_AFTER { RENEWAL } else { timing.permit() / 3 };
+            let later = now + pause.next(timing.heartbeat(), longest).max(Duration::from_millis(50));
+            self.world
+                .sleep_until(provable.filter(|provable| *provable > now).map_or(later, |provable| provable.min(later)))
+                .await;
+        }
+    }
+
+    async fn try_to_prove(
+        &self,
+        lease: &Lease,
+        record: &Record,
+        seen: &SeenVersion,
+        task: &mut ProofTask,
+    ) -> Api<Next> {
+        let Some(mode) = record.mode() else { return self.fail_over(lease, record, &mut task.reported).await };
+        let Some(report) = self.report() else { return Ok(Next::Later) };
+        let heard = report.heard(&record.ward());
+        if heard.is_some_and(|heard| report.now < heard.missed_at()) {
+            return Ok(Next::Done);
+        }
+        if self.world.now() < seen.provable_at(record) {
+            return Ok(Next::Later);
+        }
+        let Some(attestations) = self.poll_guardians(record, seen).await else { return Ok(Next::Later) };
+        task.lacking = if !attestations.proven() && attestations.denied.is_empty() { task.lacking + 1 } else { 0 };
+        if task.lacking == UNPROVABLE_AFTER {
+            let message = format!(
+                "the node is silent but is not tainted: a proof takes {} guardians, and only {} attested; no answer from {}. \
+                 If you know that it is off, taint it by hand",
+                attestations.needed,
+                listed(&attestations.attested),
+                listed(&attestations.absent)
+            );
+            self.world.announce(FenceEvent::about(record, EventReason::CannotProve, record.counter, message));
+        }
+        if !attestations.proven() {
+            return Ok(Next::Later);
+        }
+        if mode == NodeMode::Observing {
+            let message = format!(
+                "armed, this node would have been tainted: it went silent; attested by {}",
+                listed(&attestations.attested)
+            );
+            self.world.announce(FenceEvent::about(record, EventReason::WouldFence, record.counter, message));
+            return Ok(Next::Done);
+        }
+        self.write_fenced(lease, record, attestations).await?;
+        Ok(Next::Now)
+    }
+
+    /// Sends one fresh query, and weighs its answers.
+    async fn poll_guardians(&self, record: &Record, seen: &SeenVersion) -> Option<Attestations> {
+        let ward = record.ward();
+        let mut report =
+            self.command_keeper(Command::Query { ward: ward.clone(), guardians: record.guardians.clone() }).await?;
+        let mut pause = Backoff::default();
+        loop {
+            let query = report.queries.iter().find(|query| query.ward == ward)?;
+            let attestations = seen.count_attestations(record, query);
+            if !attestations.open() || report.now.since(query.sent) > ANSWER_WITHIN {
+                return Some(attestations);
+            }
+            self.sleep(pause.next(Duration::from_millis(2), ANSWER_WITHIN / 4)).await;
+            report = self.command_keeper(Command::Report).await?;
+        }
+    }
+
+    /// The compare-and-swap fails if the ward has written since, and with that write it has a permit.
+    async fn write_fenced(&self, lease: &Lease, record: &Record, attestations: Attestations) -> Api<()> {
+        let slots = self.world.budget().await.map(|budget| budget.slots).unwrap_or_default();
+        let slot = slots.iter().find(|slot| slot.uid == record.uid && slot.boot == record.boot);
+        let fence = Fence {
+            boot: record.boot.clone(),
+            at: self.world.wall_clock(),
+            requested: slot.map(|slot| slot.request.reason),
+            prover: self.me.name.clone(),
+            attested: attestations.attested,
+            outcome: None,
+        };
+        let fenced = Record { state: State::Fenced, fence: Some(Arc::new(fence)), ..record.successor() };
+        self.world.write_lease(Some(lease), fenced, API_DEADLINE).await.map(drop)
+    }
+}

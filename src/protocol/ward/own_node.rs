@@ -1,0 +1,121 @@
+//! The agent's own Node: writing the boot ID on it, rejoining after a fence (rule 10), and whether it may arm.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::protocol::agent::{API_DEADLINE, Agent};
+use crate::protocol::event::{EventReason, FenceEvent};
+use crate::protocol::eviction::{Eviction, evictions};
+use crate::protocol::ids::NodeUid;
+use crate::protocol::node::{Edit, Node, Taint};
+use crate::protocol::record::NodeMode;
+use crate::protocol::time::Backoff;
+use crate::protocol::unarmed::UnarmedReason;
+use crate::protocol::world::{Api, ApiFailure, Base, NodeApi, PodApi, Watched};
+
+impl<W: Base + NodeApi + PodApi> Agent<W> {
+    pub(crate) async fn maintain_own_node(&self) {
+        let (mut adopted, mut pause) = (None, Backoff::default());
+        loop {
+            match self.review_own_node(&mut adopted).await {
+                Ok(Progress::Done) => pause = Backoff::default(),
+                Ok(Progress::Waiting) | Err(_) => {
+                    self.sleep(pause.next(Duration::from_millis(200), API_DEADLINE)).await
+                }
+            }
+            self.next_tick().await;
+        }
+    }
+
+    async fn review_own_node(&self, adopted: &mut Option<NodeUid>) -> Api<Progress> {
+        let node = match self.world.own_node() {
+            // Rule 3e: until then the agent might take over a keeper that is armed in another cluster.
+            _ if self.world.cluster_id().is_none() => return Ok(Progress::Done),
+            Watched::Unknown => return Ok(Progress::Done),
+            Watched::Seen(node) if self.is_mine(&node, adopted) => node,
+            Watched::Seen(_) | Watched::Gone => {
+                self.set_own_node(None, Err(UnarmedReason::NoNode));
+                return Ok(Progress::Done);
+            }
+        };
+        *adopted = Some(node.uid.clone());
+        // From this write on, no proof about an earlier boot can become a taint (rule 8b).
+        if node.agent_boot.as_ref() != Some(&self.me.boot) {
+            self.edit_own(&node, |_| Some(Edit::SetBootId(self.me.boot.clone()))).await?;
+            return Ok(Progress::Done);
+        }
+        let desired_mode = match &node.taint {
+            Taint::Ours(_) => return self.rejoin(node).await,
+            Taint::Foreign => Err(UnarmedReason::ForeignTaint),
+            // Until the kubelet reports this boot, no guardian would taint the node.
+            _ if node.kubelet_boot != node.agent_boot => Err(UnarmedReason::KubeletBehind),
+            _ => node.desired_mode(self.world.settings().mode),
+        };
+        self.set_own_node(Some(node.clone()), desired_mode);
+        if matches!(node.taint, Taint::Lifted(_)) {
+            self.edit_own(&node, |fresh| (fresh.taint == node.taint).then_some(Edit::Untaint)).await?;
+        }
+        Ok(Progress::Done)
+    }
+
+    /// A Node that replaces the one first seen may be a new machine's, with this one left running.
+    fn is_mine(&self, node: &Node, adopted: &Option<NodeUid>) -> bool {
+        adopted.as_ref().is_none_or(|uid| *uid == node.uid) || node.kubelet_boot.as_ref() == Some(&self.me.boot)
+    }
+
+    fn set_own_node(&self, node: Option<Arc<Node>>, desired_mode: Result<NodeMode, UnarmedReason>) {
+        let mut view = self.view.borrow_mut();
+        (view.node, view.desired_mode) = (node, Some(desired_mode));
+    }
+
+    async fn rejoin(&self, node: Arc<Node>) -> Api<Progress> {
+        let wait_for = |what: &str| {
+            self.set_own_node(Some(node.clone()), Err(UnarmedReason::Rejoining(what.into())));
+            Ok(Progress::Waiting)
+        };
+        let back = |node: &Node| node.ready && node.kubelet_boot.as_ref() == Some(&self.me.boot);
+        let record = self.view().lease.record.clone();
+        let limit = self.world.settings().repeat_limit;
+        let record = match record {
+            _ if node.taint == Taint::Ours(self.me.boot.clone()) => return wait_for("it has booted again"),
+            Some(record) if limit > 0 && record.fences_in_a_row >= limit => {
+                self.set_own_node(Some(node), Err(UnarmedReason::FencedRepeatedly(record.fences_in_a_row)));
+                return Ok(Progress::Done);
+            }
+            Some(record) if back(&node) => record,
+            _ => return wait_for("it is Ready").and(Ok(Progress::Done)),
+        };
+        // A guardian may still hold a list of these pods. They must be gone before the taint is, or
+        // its late delete would hit a pod that runs.
+        if let Some(Eviction { pod, .. }) = evictions(self.world.pods(&node.name).await?).first() {
+            return wait_for(&format!("pod {}/{} is gone", pod.namespace, pod.name));
+        }
+        if let Some(attachment) = self.world.idle_attachments(&node.name).await?.first() {
+            return wait_for(&format!("VolumeAttachment {attachment} is gone"));
+        }
+        if self.edit_own(&node, |fresh| (fresh.taint == node.taint && back(fresh)).then_some(Edit::Untaint)).await? {
+            let message = "the node is back and its old pods are gone, so its taint is removed".into();
+            self.world.announce(FenceEvent::about(&record, EventReason::Rejoined, 0, message));
+        }
+        Ok(Progress::Waiting)
+    }
+}
+
+impl<W: NodeApi> Agent<W> {
+    /// Reads the Node afresh, and makes the edit that `decide` gives for it. True if it made one.
+    pub(super) async fn edit_own(&self, node: &Node, decide: impl Fn(&Node) -> Option<Edit>) -> Api<bool> {
+        let fresh =
+            self.world.node(&node.name).await?.filter(|fresh| fresh.uid == node.uid).ok_or(ApiFailure::Conflict)?;
+        match decide(&fresh) {
+            Some(edit) => self.world.edit_node(&fresh, edit).await.map(|()| true),
+            None => Ok(false),
+        }
+    }
+}
+
+enum Progress {
+    /// Look again at the next tick.
+    Done,
+    /// The next look costs calls to the API, so pause first.
+    Waiting,
+}

@@ -1,0 +1,172 @@
+//! What an agent's procedures need from outside, as one small trait for each thing that they talk to.
+//!
+//! A procedure's bounds name only what it uses, so they show what it can touch. Every call ends within a deadline, and
+//! every read of a single object is consistent.
+
+#![expect(async_fn_in_trait, reason = "an agent runs on one thread")]
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::budget::{Budget, BudgetSlots, Slot};
+use super::command::ArmParams;
+use super::control::{Reply, Request};
+use super::event::FenceEvent;
+use super::eviction::Pod;
+use super::ids::{BootId, NodeName, NodeUid, Version};
+use super::node::{Edit, Mode, Node};
+use super::record::{Lease, Record};
+use super::time::Time;
+use super::wire::Key;
+
+/// Time.
+pub trait Clock {
+    /// `CLOCK_BOOTTIME`, the same that the keeper reads.
+    fn now(&self) -> Time;
+    /// Returns at `time` or later.
+    async fn sleep_until(&self, time: Time);
+    /// The date and time, for records that people read.
+    fn wall_clock(&self) -> String;
+}
+
+/// The machine and its config.
+pub trait Host {
+    /// The config in force.
+    fn settings(&self) -> Settings;
+    /// The machine's own addresses in `fencing.networks`.
+    fn extra_addresses(&self) -> Vec<IpAddr>;
+    /// Whether the kubelet failed its last health check.
+    fn kubelet_down(&self) -> bool;
+    /// What the machine has on record about the end of that earlier boot.
+    async fn reset_reason(&self, boot: &BootId) -> Option<String>;
+}
+
+/// Telling operators. None of these waits.
+pub trait Reporter {
+    /// Logs an event, and records it in the cluster.
+    fn announce(&self, event: FenceEvent);
+    /// Logs a change for the better.
+    fn info(&self, message: &str);
+    /// Logs a change for the worse.
+    fn warn(&self, message: &str);
+    /// Logs a problem that comes up at each try, unless one was logged lately.
+    fn warn_rarely(&self, message: &str);
+}
+
+/// The keeper's control socket.
+pub trait KeeperLink {
+    /// Sends one request. After an error, the keeper may still carry it out.
+    async fn call_keeper(&self, request: &Request) -> Result<Reply, String>;
+}
+
+/// Which cluster the agent's credentials lead to. That never changes once it is known.
+pub trait ClusterId {
+    /// The cluster's identity, if it is known by now.
+    fn cluster_id(&self) -> Option<&str>;
+    /// Asks the API server for it, unless it is known.
+    async fn fetch_cluster_id(&self) -> Api<()>;
+}
+
+/// What every procedure uses. None of it changes anything in the cluster.
+pub trait Base: Clock + Host + Reporter + KeeperLink + ClusterId {}
+
+impl<W: Clock + Host + Reporter + KeeperLink + ClusterId> Base for W {}
+
+/// Nodes.
+pub trait NodeApi {
+    /// This node's Node, as a watch last showed it.
+    fn own_node(&self) -> Watched<Arc<Node>>;
+    /// Reads a Node.
+    async fn node(&self, name: &NodeName) -> Api<Option<Node>>;
+    /// Changes a Node, if it is still that version.
+    async fn edit_node(&self, node: &Node, edit: Edit) -> Api<()>;
+    /// Counts the Nodes.
+    async fn count_nodes(&self) -> Api<u32>;
+}
+
+/// The nodes' Leases.
+pub trait LeaseApi {
+    /// Reads a node's Lease.
+    async fn lease(&self, name: &NodeName) -> Api<Option<Lease>>;
+    /// Replaces `old` if it is still that version, or creates the Lease if there is no `old`.
+    async fn write_lease(&self, old: Option<&Lease>, record: Record, deadline: Duration) -> Api<Lease>;
+    /// A bounded sample of the Leases: all in a small cluster, else those after `position` on the ring.
+    async fn sample_leases(&self, position: u16) -> Api<Vec<Arc<Record>>>;
+    /// The Leases that name this guardian. They may be a moment old.
+    async fn ward_leases(&self, guardian: &NodeUid) -> Api<Vec<Arc<Record>>>;
+    /// The version of a node's kubelet Lease.
+    async fn kubelet_lease(&self, name: &NodeName) -> Api<Option<Version>>;
+}
+
+/// A fenced node's pods and volumes.
+pub trait PodApi {
+    /// The pods on a node.
+    async fn pods(&self, node: &NodeName) -> Api<Vec<Pod>>;
+    /// Whether that very pod is gone, or has a `deletionTimestamp`.
+    async fn is_marked_for_deletion(&self, pod: &Pod) -> Api<bool>;
+    /// Deletes that very pod with no grace period. One that is gone already is a success.
+    async fn force_delete(&self, pod: &Pod) -> Api<()>;
+    /// The VolumeAttachments to a node that its kubelet does not use.
+    async fn idle_attachments(&self, node: &NodeName) -> Api<Vec<String>>;
+}
+
+/// The budget for requested fences.
+pub trait BudgetApi {
+    /// Reads the taken slots.
+    async fn budget(&self) -> Api<BudgetSlots>;
+    /// Replaces the slots, if they are still that version.
+    async fn write_budget(&self, old: &BudgetSlots, slots: Vec<Slot>) -> Api<()>;
+}
+
+/// The key that signs packets.
+pub trait KeyApi {
+    /// The Secret's key, or what is wrong with the Secret, as a watch last showed it.
+    fn key(&self) -> Watched<Result<Key, String>>;
+    /// Creates the Secret with a random key. If another agent has been quicker, that is a success.
+    async fn create_key(&self) -> Api<()>;
+    /// A node whose Lease is `Armed` and shows another key than this, whatever its protocol version.
+    async fn armed_without_key(&self, fingerprint: &str) -> Api<Option<NodeName>>;
+}
+
+/// The result of a call to the API server.
+pub type Api<T> = Result<T, ApiFailure>;
+
+/// A failed call to the API server.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ApiFailure {
+    /// The object is not the version that the write named, or is gone. Nothing was written.
+    Conflict,
+    /// Anything else, with its cause. A write may have been committed, or may still be.
+    Unknown(Arc<str>),
+}
+
+/// What a watch shows of one object. That may be stale, but never goes back in time.
+#[derive(Clone, Debug)]
+pub enum Watched<T> {
+    /// Nothing yet.
+    Unknown,
+    /// There is no such object.
+    Gone,
+    /// This version.
+    Seen(T),
+}
+
+/// The `fencing` section of the config.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Settings {
+    /// Which nodes arm.
+    pub mode: Mode,
+    /// The profile and the device.
+    pub params: ArmParams,
+    /// The keeper's UDP port.
+    pub port: u16,
+    /// The limit on requested fences.
+    pub budget: Budget,
+    /// Request a fence when the kubelet is dead.
+    pub on_dead_kubelet: bool,
+    /// Request a fence when the container runtime is dead.
+    pub on_dead_runtime: bool,
+    /// A node that is fenced this many times in a row stays tainted. Zero is no limit.
+    pub repeat_limit: u32,
+}

@@ -1,0 +1,35 @@
+//! Whether a keeper may give up its older keys.
+
+use std::collections::BTreeMap;
+
+use super::require;
+use crate::protocol::record::State as Lease;
+use crate::world::{KeySet, Nanos, State, index};
+
+/// An armed ward and its guardians must all go on hearing each other: the ward for its permit, the guardians for a
+/// proof. That is asked for each ward that has been armed with the same guardians since before the newest key was made.
+pub fn dropped(
+    truth: &State,
+    unchanged_since: &BTreeMap<usize, Nanos>,
+    node: usize,
+    kept: KeySet,
+) -> Result<(), String> {
+    let (had, rotated) = (*truth.hosts[node].keys.current(), truth.secret.newest_made(kept));
+    for (&ward, _) in unchanged_since.iter().filter(|(_, since)| Some(**since) < rotated) {
+        let host = &truth.hosts[ward];
+        let armed = truth.api.record(ward).filter(|record| record.state == Lease::Armed && host.runs(&record.boot));
+        // Its guardians cannot read a newer ward's Lease, so they do not know each other.
+        let Some(record) = armed.filter(|_| !host.machine.newer) else { continue };
+        let guardians = record.guardians.iter().map(|guardian| (index(&guardian.name), &guardian.uid));
+        let serving = guardians.filter(|(peer, uid)| {
+            truth.hosts[*peer].boot.keeper.as_ref().is_some_and(|run| run.uid.as_ref() == Some(uid))
+        });
+        let group: Vec<_> = serving.map(|(peer, _)| peer).chain([ward]).collect();
+        for peer in group.iter().filter(|peer| **peer != node && group.contains(&node)) {
+            let theirs = *truth.hosts[*peer].keys.current();
+            let cut = had.overlaps(theirs) && !kept.overlaps(theirs);
+            require!(!cut, "n{node} drops the only key that it shares with n{peer}, which armed n{ward} needs");
+        }
+    }
+    Ok(())
+}

@@ -13,7 +13,7 @@ use crate::fencing::status::FencingStatus;
 use crate::protocol::unarmed::UnarmedReason;
 
 /// Enough for an API server that is up, and no real delay for one that waits for this node's kubelet.
-const GLANCE: Duration = Duration::from_secs(2);
+const LOCAL_API_WAIT: Duration = Duration::from_secs(2);
 const SETTLING_TICK: Duration = Duration::from_millis(50);
 const TICK: Duration = Duration::from_secs(2);
 /// The time that each sign of life asks for, in microseconds, so that an agent that is disarming is not killed.
@@ -28,8 +28,8 @@ pub async fn report(fencing: StatusReader, api_host: String, limit: Duration) {
     if std::env::var_os("NOTIFY_SOCKET").is_none() {
         return;
     }
-    let hosts_api = API_SERVER_MANIFESTS.iter().any(|path| Path::new(path).exists()) || is_local(&api_host);
-    let limit = if hosts_api { limit.min(GLANCE) } else { limit };
+    let hosts_api = move || API_SERVER_MANIFESTS.iter().any(|path| Path::new(path).exists()) || is_local(&api_host);
+    let limit = if blocking(hosts_api).await { limit.min(LOCAL_API_WAIT) } else { limit };
     let (start, mut ready) = (Instant::now(), false);
     // An answer shows that fencing still runs.
     while let Some(status) = fencing.status().await {

@@ -1,4 +1,4 @@
-//! A kubeconfig, and following it as its certificates are rotated.
+//! A kubeconfig, and following it as its certificates or its token are rotated.
 
 use std::path::{Path, PathBuf};
 use std::sync::Weak;
@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::Context as _;
 use base64::prelude::{BASE64_STANDARD, Engine as _};
+use futures::executor::block_on;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use sha2::{Digest, Sha256};
 
@@ -18,16 +19,18 @@ const EVERY: Duration = Duration::from_secs(2);
 pub(super) type Fingerprint = [u8; 32];
 
 pub(super) async fn load(path: &Path) -> anyhow::Result<Connection> {
-    let source = path.to_owned();
-    let file = blocking(move || Kubeconfig::read_from(source)).await;
-    let file = file.with_context(|| format!("cannot read {}", path.display()))?;
-    let config = kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await;
-    let config = config.with_context(|| format!("cannot use {}", path.display()))?;
-    Connection::new(blocking(move || embed_certificate(config)).await?)
+    let path = path.to_owned();
+    Connection::open(move || {
+        let file = Kubeconfig::read_from(&path).with_context(|| format!("cannot read {}", path.display()))?;
+        let config = block_on(kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()));
+        embed_files(config.with_context(|| format!("cannot use {}", path.display()))?)
+    })
+    .await
 }
 
-/// kube would read these files again at each reconnection, and so use ones that nothing has checked.
-fn embed_certificate(mut config: kube::Config) -> anyhow::Result<kube::Config> {
+/// kube would read these files again, and so use ones that nothing has checked. It would read the token's on the
+/// agent's thread.
+fn embed_files(mut config: kube::Config) -> anyhow::Result<kube::Config> {
     let read = |path: String| {
         std::fs::read(&path).map(|bytes| BASE64_STANDARD.encode(bytes)).with_context(|| format!("cannot read {path}"))
     };
@@ -37,6 +40,10 @@ fn embed_certificate(mut config: kube::Config) -> anyhow::Result<kube::Config> {
     }
     if user.client_key_data.is_none() {
         user.client_key_data = user.client_key.take().map(read).transpose()?.map(Into::into);
+    }
+    if let Some(path) = user.token_file.take().filter(|_| user.token.is_none()) {
+        let token = std::fs::read_to_string(&path).with_context(|| format!("cannot read {path}"))?;
+        user.token = Some(token.trim().to_owned().into());
     }
     Ok(config)
 }
@@ -86,7 +93,8 @@ pub(super) async fn fingerprint(path: &Path) -> Fingerprint {
         let file = Kubeconfig::read_from(&path).unwrap_or_default();
         let users = file.auth_infos.into_iter().filter_map(|named| named.auth_info);
         let authorities = file.clusters.into_iter().map(|named| named.cluster?.certificate_authority);
-        for named in users.flat_map(|user| [user.client_certificate, user.client_key]).chain(authorities).flatten() {
+        let credentials = users.flat_map(|user| [user.client_certificate, user.client_key, user.token_file]);
+        for named in credentials.chain(authorities).flatten() {
             digest.update(std::fs::read(named).unwrap_or_default());
         }
         digest.finalize().into()

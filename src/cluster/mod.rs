@@ -2,6 +2,7 @@
 
 pub mod access;
 pub mod conditions;
+mod connection;
 mod credentials;
 mod error;
 pub mod events;
@@ -19,14 +20,15 @@ mod watch;
 
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use anyhow::Context as _;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 pub use error::{ApiError, Failure};
 pub use watch::{Snapshot, Watched};
 
+use self::connection::Connection;
 use crate::protocol::ids::Version;
 
 /// The namespace of Belay's own objects.
@@ -43,15 +45,11 @@ struct Shared {
     connection: std::sync::Mutex<Connection>,
     /// Changes when watches must start again.
     generation: tokio::sync::watch::Sender<u64>,
-    lost: std::sync::atomic::AtomicBool,
+    /// The last call got no answer.
+    lost: AtomicBool,
+    /// A new client is being built.
+    reconnecting: AtomicBool,
     identity: std::sync::OnceLock<String>,
-}
-
-/// A client, and what another can be made from.
-#[derive(Clone)]
-struct Connection {
-    config: kube::Config,
-    client: kube::Client,
 }
 
 impl Shared {
@@ -60,23 +58,12 @@ impl Shared {
     }
 }
 
-impl Connection {
-    fn new(mut config: kube::Config) -> anyhow::Result<Self> {
-        // A retry inside the client would hide when a write was sent, and permits count from then.
-        config.default_retry = false;
-        config.connect_timeout = Some(Duration::from_secs(3));
-        let client = kube::Client::try_from(config.clone()).context("cannot build a client for the API server")?;
-        Ok(Self { config, client })
-    }
-}
-
 impl Cluster {
     /// Finds credentials in `kubeconfig`, which it follows as it changes, else in `$KUBECONFIG`, `~/.kube/config`
     /// or the pod. Sends nothing.
     pub async fn connect(kubeconfig: Option<&Path>) -> anyhow::Result<Self> {
         let Some(path) = kubeconfig else {
-            let config = kube::Config::infer().await.context("no credentials for the API server; pass --kubeconfig")?;
-            return Connection::new(config).map(Self::over);
+            return Connection::inferred().await.map(Self::over);
         };
         let seen = credentials::fingerprint(path).await;
         let cluster = Self::over(credentials::load(path).await?);
@@ -87,7 +74,13 @@ impl Cluster {
     fn over(connection: Connection) -> Self {
         let generation = tokio::sync::watch::Sender::new(0);
         let identity = std::sync::OnceLock::new();
-        Self(Arc::new(Shared { connection: connection.into(), generation, lost: false.into(), identity }))
+        Self(Arc::new(Shared {
+            connection: connection.into(),
+            generation,
+            lost: false.into(),
+            reconnecting: false.into(),
+            identity,
+        }))
     }
 
     /// The API server's name or address.
@@ -121,15 +114,25 @@ impl Cluster {
     /// A dead connection is silent for minutes. So a call that gets no answer drops every pooled
     /// connection, and the first answer after it restarts every watch.
     fn note_contact(&self, answered: bool) {
-        let was_lost = self.0.lost.swap(!answered, std::sync::atomic::Ordering::Relaxed);
+        let was_lost = self.0.lost.swap(!answered, Ordering::Relaxed);
         if answered && was_lost {
             self.0.generation.send_modify(|generation| *generation += 1);
-        } else if !answered {
-            let mut connection = self.0.connection();
-            if let Ok(client) = kube::Client::try_from(connection.config.clone()) {
-                connection.client = client;
+        } else if !answered && !self.0.reconnecting.swap(true, Ordering::Relaxed) {
+            tokio::spawn(self.clone().reconnect());
+        }
+    }
+
+    /// Calls go on with the old client for as long as the new one takes.
+    async fn reconnect(self) {
+        let old = self.0.connection().clone();
+        if let Ok(new) = old.renewed().await {
+            let mut current = self.0.connection();
+            // The credentials may have been replaced meanwhile.
+            if current.has_config_of(&old) {
+                *current = new;
             }
         }
+        self.0.reconnecting.store(false, Ordering::Relaxed);
     }
 }
 

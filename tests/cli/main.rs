@@ -1,5 +1,6 @@
 //! The `belay` binary and the files that ship with it, as users run them, without a cluster.
 
+mod exec_plugin;
 mod formats;
 mod inject;
 mod monitoring;

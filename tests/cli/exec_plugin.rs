@@ -1,0 +1,111 @@
+//! A kubeconfig's exec plugin that hangs must not stop the agent's one thread, which also renews the Lease.
+
+use std::fs;
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpListener};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::process::{Child, Stdio};
+use std::time::{Duration, Instant};
+
+use serde_json::json;
+
+use super::belay;
+
+/// No step waits for this. It only ends a test that has failed.
+const GIVE_UP: Duration = Duration::from_secs(60);
+
+/// It answers at once until the file `hang` exists. Then it sleeps until the test removes that file.
+const PLUGIN: &str = r#"
+cd "$1"
+while [ -e hang ]; do : >asleep; sleep 0.1; done
+echo '{"apiVersion": "client.authentication.k8s.io/v1", "kind": "ExecCredential", "status": {"token": "t"}}'
+"#;
+
+struct Agent(Child);
+
+impl Drop for Agent {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
+fn write_kubeconfig(dir: &Path, server: SocketAddr, user: &str) {
+    let exec = json!({
+        "apiVersion": "client.authentication.k8s.io/v1", "command": "/bin/sh", "args": ["-c", PLUGIN, "plugin", dir],
+        "env": [{"name": "PATH", "value": "/usr/bin:/bin"}], "interactiveMode": "Never",
+    });
+    let kubeconfig = json!({
+        "apiVersion": "v1", "kind": "Config", "current-context": "c",
+        "clusters": [{"name": "c", "cluster": {"server": format!("http://{server}")}}],
+        "users": [{"name": user, "user": {"exec": exec}}],
+        "contexts": [{"name": "c", "context": {"cluster": "c", "user": user}}],
+    });
+    fs::write(dir.join("kubeconfig.new"), kubeconfig.to_string()).unwrap();
+    fs::rename(dir.join("kubeconfig.new"), dir.join("kubeconfig")).unwrap();
+}
+
+/// An agent with no keeper, whose API server and kubelet are both `server`.
+fn start_agent(dir: &Path, server: SocketAddr) -> Agent {
+    write_kubeconfig(dir, server, "first");
+    fs::write(dir.join("config.yaml"), "").unwrap();
+    let mut command = belay(&format!("agent --node n1 --listen 127.0.0.1:0 --kubelet-health {server}"));
+    for (flag, name) in [
+        ("--config", "config.yaml"),
+        ("--kubeconfig", "kubeconfig"),
+        ("--socket", "run/belay.sock"),
+        ("--kubelet-dir", "kubelet"),
+        ("--keeper-dir", "keeper"),
+    ] {
+        command.arg(flag).arg(dir.join(name));
+    }
+    let agent = Agent(command.stderr(Stdio::null()).spawn().unwrap());
+    wait_until("the agent answers", || gives_status(dir));
+    agent
+}
+
+/// The status comes from the task that writes the Lease.
+fn gives_status(dir: &Path) -> bool {
+    let ask = || {
+        let (mut socket, mut answer) = (UnixStream::connect(dir.join("run/belay.sock"))?, String::new());
+        socket.set_read_timeout(Some(GIVE_UP))?;
+        socket.write_all(b"GET /v1/status HTTP/1.0\r\n\r\n")?;
+        socket.read_to_string(&mut answer).map(|_| answer)
+    };
+    ask().is_ok_and(|answer| answer.contains("\"problems\""))
+}
+
+fn wait_until(what: &str, holds: impl Fn() -> bool) {
+    let start = Instant::now();
+    while !holds() {
+        assert!(start.elapsed() < GIVE_UP, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+/// Starts an agent against a server that gives each connection to `serve`, makes the plugin hang, and lets `provoke`
+/// give the agent cause to run it.
+fn answers_while_the_plugin_sleeps(serve: fn(std::net::TcpStream), provoke: impl Fn(&Path, SocketAddr)) {
+    let (dir, listener) = (tempfile::tempdir().unwrap(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let (dir, server) = (dir.path(), listener.local_addr().unwrap());
+    std::thread::spawn(move || listener.incoming().flatten().for_each(serve));
+    let _agent = start_agent(dir, server);
+    fs::write(dir.join("hang"), "").unwrap();
+    provoke(dir, server);
+    wait_until("the plugin runs", || dir.join("asleep").exists());
+    assert!(gives_status(dir), "the agent's thread waits for the plugin");
+}
+
+#[test]
+fn a_plugin_that_hangs_when_the_api_server_is_lost_does_not_block_the_agent() {
+    answers_while_the_plugin_sleeps(drop, |_, _| ());
+}
+
+#[test]
+fn a_plugin_that_hangs_in_a_changed_kubeconfig_does_not_block_the_agent() {
+    let refuse = |mut connection: std::net::TcpStream| {
+        let _ = connection.read(&mut [0; 4096]);
+        let _ = connection.write_all(b"HTTP/1.1 403 Forbidden\r\nconnection: close\r\ncontent-length: 0\r\n\r\n");
+    };
+    answers_while_the_plugin_sleeps(refuse, |dir, server| write_kubeconfig(dir, server, "second"));
+}

@@ -41,7 +41,7 @@ pub fn default_image() -> Option<String> {
 impl Injection {
     /// The changed manifest, and warnings about what would stop its pods from passing the barrier.
     pub fn apply(&self, manifest: &str) -> anyhow::Result<(String, Vec<String>)> {
-        let mut documents = yaml::parse(manifest).context("it is not valid YAML")?;
+        let mut documents = yaml::parse(manifest)?;
         let (mut warnings, mut changed) = (Vec::new(), 0);
         for document in &mut documents {
             let is_list = document.text_at("kind") == Some("List");

@@ -39,6 +39,7 @@ fn a_packaged_node_lives_beside_daemonset_nodes() {
     machine.a_new_name_disarms_the_old_one_first();
     machine.another_cluster_cannot_disarm_it();
     machine.rotated_certificates_need_no_restart();
+    machine.a_sleeping_exec_plugin_does_not_stop_the_lease();
     machine.an_upgrade_restarts_both();
     machine.a_shutdown_disarms_before_the_network_goes();
     machine.a_watchdog_that_cannot_stop_keeps_its_keeper();
@@ -295,6 +296,27 @@ impl Machine<'_> {
         self.await_armed();
         issue(&format!("/O=belay:agents/CN=belay:node:{NODE}"));
         assert_eq!(self.node.agent(), agent);
+    }
+
+    fn a_sleeping_exec_plugin_does_not_stop_the_lease(&self) {
+        let old = self.sh("cat /etc/belay/kubeconfig");
+        let mut kubeconfig: Value = serde_saphyr::from_str(&old).unwrap();
+        let script = "while [ -e /etc/belay/sleep ]; do sleep 1; done; false";
+        kubeconfig["users"][0]["user"] = json!({"exec": {
+            "apiVersion": "client.authentication.k8s.io/v1", "command": "/bin/sh", "args": ["-c", script],
+            "interactiveMode": "Never",
+        }});
+        self.write("/etc/belay/sleep", "");
+        self.write("/etc/belay/kubeconfig", &kubeconfig.to_string());
+        let agent = self.node.agent().unwrap();
+        let sleepers = || self.sh("grep -ls 'belay/slee[p]' /proc/[0-9]*/cmdline || true");
+        eventually("the plugin sleeps", secs(60), || !sleepers().is_empty());
+        let counter = self.record(NODE)["counter"].as_u64();
+        eventually("the Lease is renewed meanwhile", secs(60), || self.record(NODE)["counter"].as_u64() > counter);
+        self.write("/etc/belay/kubeconfig", &old);
+        self.sh("rm /etc/belay/sleep");
+        self.await_armed();
+        assert_eq!(self.node.agent(), Some(agent));
     }
 
     fn an_upgrade_restarts_both(&self) {

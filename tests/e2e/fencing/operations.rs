@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::{Value, json};
 
 use super::rig::{CONFIG, LONG_ENOUGH, Rig, armed, assert_says};
-use lab::{Kind, NAMESPACE, Process, Signal, eventually, items, secs};
+use lab::{Kind, NAMESPACE, Process, Signal, Traffic, eventually, items, secs};
 
 fn rig() -> Rig {
     armed("operations")
@@ -200,6 +200,33 @@ fn the_key_rotates_with_no_fence_while_a_node_cannot_read_it() {
     }
     rig.api_server().freeze();
     rig.none_resets_for(secs(5));
+}
+
+#[test]
+#[ignore = "slow: run by make test-long"]
+fn the_old_key_stays_for_an_unarmed_guardian_that_cannot_read_the_new_one() {
+    let rig = rig();
+    let keys = |name: &str| items(&rig.belay(name, &["status", "-o", "json"]).json()["keys"]).to_vec();
+    for name in ["n1", "n2", "n3"] {
+        eventually("one key is in use", secs(120), || keys(name).len() == 1);
+    }
+    rig.annotate_node("n3", "fencing/enabled", Some("false"));
+    rig.await_unarmed("n3", "Disabled");
+    rig.block_api("n3");
+    rig.kubectl(&["-n", NAMESPACE, "delete", "secret", "belay-key"]).ok();
+    let new = eventually("a new key", secs(60), || Some(keys("n1")).filter(|keys| keys.len() == 2));
+    rig.nothing_happens_for(secs(25));
+    assert_eq!([keys("n1"), keys("n2")], [new.clone(), new.clone()]);
+    // n1 now has nothing but the answers of n3.
+    rig.block_api("n1");
+    rig.block_both("n1", "n2", Traffic::UdpPort(9757));
+    rig.none_resets_for(LONG_ENOUGH);
+    rig.heal_all();
+    rig.annotate_node("n3", "fencing/enabled", None);
+    for name in ["n1", "n2", "n3"] {
+        eventually("the old key is dropped", secs(180), || keys(name) == new[..1]);
+    }
+    rig.nothing_happens_for(secs(1));
 }
 
 #[test]

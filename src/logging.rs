@@ -5,9 +5,13 @@ use std::sync::OnceLock;
 use std::time::SystemTime;
 
 use tracing::Level;
+use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
+
+/// The most lines that wait for a log that is stuck. Later ones are dropped.
+const QUEUED_LINES: usize = 1024;
 
 static CHOSEN: OnceLock<Options> = OnceLock::new();
 
@@ -44,13 +48,17 @@ impl Options {
         let _ = CHOSEN.set(self);
     }
 
-    /// Makes these the process's options, and sends `tracing`'s events to the log.
-    pub fn start(self) {
+    /// Makes these the process's options, and sends `tracing`'s events to the log, until the result is dropped.
+    ///
+    /// Another thread does the writing, because a pipe that nobody reads would block the agent's.
+    pub fn start(self) -> WorkerGuard {
+        let (writer, guard) =
+            NonBlockingBuilder::default().buffered_lines_limit(QUEUED_LINES).finish(std::io::stderr());
         self.choose();
         // Libraries log each failed request, which Belay reports once and with its cause.
         let libraries = if self.log_level == Least::Debug { LevelFilter::WARN } else { LevelFilter::OFF };
         let filter = Targets::new().with_default(libraries).with_target(env!("CARGO_CRATE_NAME"), self.least());
-        let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
+        let lines = tracing_subscriber::fmt::layer().with_writer(writer).with_target(false);
         // Its report of a failed write would go to the same closed pipe, and panic.
         let lines = lines.log_internal_errors(false);
         let registry = tracing_subscriber::registry().with(filter);
@@ -58,6 +66,7 @@ impl Options {
             Format::Text => registry.with(lines).init(),
             Format::Json => registry.with(lines.json().flatten_event(true)).init(),
         }
+        guard
     }
 
     fn least(self) -> Level {

@@ -45,7 +45,7 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
-    args.log.start();
+    let _log = args.log.start();
     let options = Options {
         config: args.config,
         node: args.node,

@@ -1,6 +1,6 @@
 //! The `belay` binary and the files that ship with it, as users run them, without a cluster.
 
-mod exec_plugin;
+mod agent_thread;
 mod formats;
 mod inject;
 mod monitoring;

@@ -346,7 +346,7 @@ impl Machine<'_> {
         assert_eq!(self.record(NODE)["state"], "Unarmed");
         self.systemctl("start belay-agent");
         self.await_armed();
-        assert_eq!(self.node.resets(), []);
+        assert_eq!(self.node.resets().len(), 0);
     }
 
     fn is_fenced_and_settles_before_its_kubelet_starts(&self) {

@@ -1,8 +1,9 @@
-//! A kubeconfig's exec plugin that hangs must not stop the agent's one thread, which also renews the Lease.
+//! Nothing that hangs may stop the agent's one thread, which also renews the Lease.
 
 use std::fs;
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpListener};
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::{Child, Stdio};
@@ -46,7 +47,7 @@ fn write_kubeconfig(dir: &Path, server: SocketAddr, user: &str) {
 }
 
 /// An agent with no keeper, whose API server and kubelet are both `server`.
-fn start_agent(dir: &Path, server: SocketAddr) -> Agent {
+fn start_agent(dir: &Path, server: SocketAddr, log: Stdio) -> Agent {
     write_kubeconfig(dir, server, "first");
     fs::write(dir.join("config.yaml"), "").unwrap();
     let mut command = belay(&format!("agent --node n1 --listen 127.0.0.1:0 --kubelet-health {server}"));
@@ -59,7 +60,7 @@ fn start_agent(dir: &Path, server: SocketAddr) -> Agent {
     ] {
         command.arg(flag).arg(dir.join(name));
     }
-    let agent = Agent(command.stderr(Stdio::null()).spawn().unwrap());
+    let agent = Agent(command.stderr(log).spawn().unwrap());
     wait_until("the agent answers", || gives_status(dir));
     agent
 }
@@ -89,7 +90,7 @@ fn answers_while_the_plugin_sleeps(serve: fn(std::net::TcpStream), provoke: impl
     let (dir, listener) = (tempfile::tempdir().unwrap(), TcpListener::bind("127.0.0.1:0").unwrap());
     let (dir, server) = (dir.path(), listener.local_addr().unwrap());
     std::thread::spawn(move || listener.incoming().flatten().for_each(serve));
-    let _agent = start_agent(dir, server);
+    let _agent = start_agent(dir, server, Stdio::null());
     fs::write(dir.join("hang"), "").unwrap();
     provoke(dir, server);
     wait_until("the plugin runs", || dir.join("asleep").exists());
@@ -108,4 +109,15 @@ fn a_plugin_that_hangs_in_a_changed_kubeconfig_does_not_block_the_agent() {
         let _ = connection.write_all(b"HTTP/1.1 403 Forbidden\r\nconnection: close\r\ncontent-length: 0\r\n\r\n");
     };
     answers_while_the_plugin_sleeps(refuse, |dir, server| write_kubeconfig(dir, server, "second"));
+}
+
+#[test]
+fn a_log_that_nobody_reads_does_not_block_the_agent() {
+    let (dir, server) = (tempfile::tempdir().unwrap(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let (mut log, _unread) = UnixStream::pair().unwrap();
+    log.set_nonblocking(true).unwrap();
+    while log.write(b".").is_ok() {}
+    log.set_nonblocking(false).unwrap();
+    let _agent = start_agent(dir.path(), server.local_addr().unwrap(), OwnedFd::from(log).into());
+    assert!(gives_status(dir.path()));
 }

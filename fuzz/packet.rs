@@ -56,7 +56,7 @@ fn signed(content: &[u8]) -> Vec<u8> {
     packet
 }
 
-/// A keeper with a guardian and an decode query. Its names are empty, so that the fuzzer can guess them.
+/// A keeper with a guardian and an open query. Its names are empty, so that the fuzzer can guess them.
 fn keeper(peer: SocketAddr) -> Keeper {
     let ward = Ward { name: "".into(), boot: "".into() };
     let guardians = Guardians::from(vec![Guardian { name: "g".into(), uid: "g".into(), addresses: [peer].into() }]);

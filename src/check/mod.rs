@@ -60,35 +60,35 @@ pub enum Level {
 }
 
 /// Where the check runs.
-pub struct Site {
+pub struct NodeOptions {
     /// The host, and its keeper if it has one.
     pub paths: HostPaths,
     /// Credentials for the API server, if they were named.
     pub kubeconfig: Option<PathBuf>,
     /// How long other nodes may take to answer.
-    pub patience: Duration,
+    pub limit: Duration,
 }
 
-/// Checks a valid config, and the host and the cluster unless there is no `site`.
-pub async fn run(config: &Config, site: Option<&Site>) -> Vec<Finding> {
+/// Checks a valid config, and the host and the cluster if `options` says where they are.
+pub async fn run(config: &Config, options: Option<&NodeOptions>) -> Vec<Finding> {
     let fencing = format!("mode {:?}, profile {:?}", config.fencing.mode, config.fencing.profile).to_lowercase();
     let mut found = vec![Finding::ok("config", "valid"), Finding::ok("fencing", fencing)];
     for plane in &config.planes {
-        found.extend(planes::check(plane, site.is_some()).await);
+        found.extend(planes::check(plane, options.is_some()).await);
     }
-    let Some(site) = site else { return found };
-    let keeper = Link::new(&site.paths.keeper_dir).call(&Request::Command(Command::Report)).await.ok();
+    let Some(options) = options else { return found };
+    let keeper = Link::new(&options.paths.keeper_dir).call(&Request::Command(Command::Report)).await.ok();
     let held =
         keeper.as_ref().filter(|it| it.report.watchdog != WatchdogState::Idle).and_then(|it| it.report.params.as_ref());
-    found.extend(watchdog::check(&config.fencing, &site.paths.host(), held.map(|params| &*params.device)));
+    found.extend(watchdog::check(&config.fencing, &options.paths.host(), held.map(|params| &*params.device)));
     found.push(reach::port(config.fencing.port.get(), keeper.and_then(|it| it.listening.ok())));
-    match Cluster::connect(site.kubeconfig.as_deref()).await {
+    match Cluster::connect(options.kubeconfig.as_deref()).await {
         Ok(cluster) => {
-            if let Err(error) = in_cluster(config, site, &cluster, &mut found).await {
+            if let Err(error) = in_cluster(config, options, &cluster, &mut found).await {
                 found.push(Finding::fail("cluster", error, "check the credentials, and the way to the API server"));
             }
         }
-        Err(error) if site.kubeconfig.is_some() => {
+        Err(error) if options.kubeconfig.is_some() => {
             found.push(Finding::fail("cluster", format!("{error:#}"), "correct --kubeconfig"));
         }
         Err(_) => {
@@ -99,11 +99,16 @@ pub async fn run(config: &Config, site: Option<&Site>) -> Vec<Finding> {
     found
 }
 
-async fn in_cluster(config: &Config, site: &Site, cluster: &Cluster, found: &mut Vec<Finding>) -> anyhow::Result<()> {
+async fn in_cluster(
+    config: &Config,
+    options: &NodeOptions,
+    cluster: &Cluster,
+    found: &mut Vec<Finding>,
+) -> anyhow::Result<()> {
     found.push(rights(&cluster.agent_access().await?));
     let members = cluster.node_list().await?;
     found.extend(addresses::check(config, &members, &cluster.api_service_ips().await?));
-    found.extend(reach::others(&config.fencing, cluster, &members, site.patience).await);
+    found.extend(reach::others(&config.fencing, cluster, &members, options.limit).await);
     Ok(())
 }
 

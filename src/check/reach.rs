@@ -59,7 +59,7 @@ pub(super) async fn others(
     fencing: &FencingConfig,
     cluster: &Cluster,
     all: &[ListedNode],
-    patience: Duration,
+    limit: Duration,
 ) -> Vec<Finding> {
     let own: Vec<_> = crate::sys::host::networks().iter().map(|(_, network)| network.addr()).collect();
     let Some(here) = all.iter().position(|it| it.node.addresses.iter().any(|ip| own.contains(ip))) else {
@@ -80,7 +80,7 @@ pub(super) async fn others(
         for address in keeper.map_or(&planned[..], |record| &record.addresses).iter().copied() {
             let key = key.as_ref().filter(|_| keeper.is_some());
             probes.push(async move {
-                (probe(member, address, key, patience).await, format!("{} ({address})", member.node.name))
+                (probe(member, address, key, limit).await, format!("{} ({address})", member.node.name))
             });
         }
     }
@@ -114,7 +114,7 @@ async fn key(cluster: &Cluster) -> Option<Key> {
     seen.items.values().next()?.as_ref().clone().ok()
 }
 
-async fn probe(member: &ListedNode, address: SocketAddr, key: Option<&Key>, patience: Duration) -> Echo {
+async fn probe(member: &ListedNode, address: SocketAddr, key: Option<&Key>, limit: Duration) -> Echo {
     let query = Message {
         ward: Ward { name: "belay check".into(), boot: "none".into() },
         guardian: member.node.uid.clone(),
@@ -124,7 +124,7 @@ async fn probe(member: &ListedNode, address: SocketAddr, key: Option<&Key>, pati
     };
     let keys = Vec::from_iter(key.cloned());
     let packet = wire::encode(&query, &keys).unwrap_or_else(|| b"belay check".into());
-    match (exchange(address, &packet, patience).await, key) {
+    match (exchange(address, &packet, limit).await, key) {
         (Ok(answer), _) if wire::decode(&answer, &keys).is_ok() => Echo::Answered,
         (_, Some(_)) => Echo::Lost,
         (Err(error), None) if error.kind() == ErrorKind::ConnectionRefused => Echo::Closed,
@@ -132,13 +132,13 @@ async fn probe(member: &ListedNode, address: SocketAddr, key: Option<&Key>, pati
     }
 }
 
-async fn exchange(to: SocketAddr, packet: &[u8], patience: Duration) -> std::io::Result<Vec<u8>> {
+async fn exchange(to: SocketAddr, packet: &[u8], limit: Duration) -> std::io::Result<Vec<u8>> {
     let any: IpAddr = if to.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
     let socket = UdpSocket::bind((any, 0)).await?;
     socket.connect(to).await?;
     for _ in 0..TRIES {
         socket.send(packet).await?;
-        if timeout(patience / TRIES, socket.ready(Interest::READABLE | Interest::ERROR)).await.is_ok() {
+        if timeout(limit / TRIES, socket.ready(Interest::READABLE | Interest::ERROR)).await.is_ok() {
             let mut answer = vec![0; LONGEST_PACKET];
             let length = socket.take_error()?.map_or_else(|| socket.try_recv(&mut answer), Err)?;
             return Ok(answer[..length].into());

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use super::output::Output;
-use crate::check::{self, Finding, Level, Report, Site};
+use crate::check::{self, Finding, Level, NodeOptions, Report};
 use crate::config::{self, Config};
 use crate::keeper::HostPaths;
 
@@ -42,9 +42,9 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let site = Site { paths: args.paths, kubeconfig: args.kubeconfig, patience: args.timeout };
+    let options = NodeOptions { paths: args.paths, kubeconfig: args.kubeconfig, limit: args.timeout };
     let findings = match Config::load(&args.config) {
-        Ok(config) => check::run(&config, (!args.offline).then_some(&site)).await,
+        Ok(config) => check::run(&config, (!args.offline).then_some(&options)).await,
         Err(error) if args.output.is_json() => vec![Finding::fail("config", format!("{error:#}"), "correct the file")],
         Err(error) => return Err(error),
     };

@@ -44,8 +44,8 @@ impl Connection {
         Self::open(|| Ok(config)).await
     }
 
-    /// Whether both come from one call of [`Self::open`].
-    pub fn has_config_of(&self, other: &Self) -> bool {
+    /// Whether one is a clone of the other.
+    pub fn is_same(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.config, &other.config)
     }
 }

@@ -71,7 +71,7 @@ pub(super) async fn follow(path: PathBuf, mut in_use: Fingerprint, shared: Weak<
     }
 }
 
-/// Another cluster has no Lease for this node, which would read as leave to stop the watchdog.
+/// Another cluster has no Lease for this node, which would read as permission to stop the watchdog.
 async fn switch(path: &Path, shared: &Shared) -> anyhow::Result<()> {
     let connection = load(path).await?;
     let theirs = Cluster::over(connection.clone()).identity().await?.to_owned();

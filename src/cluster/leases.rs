@@ -25,7 +25,7 @@ const RING: &str = "belay.dev/ring";
 const KEY: &str = "belay.dev/key";
 const BUDGET_LEASE: &str = "fence-budget.belay.dev";
 const BUDGET: &str = "belay.dev/budget";
-/// The most Leases that one request of a survey returns.
+/// The most Leases that one request of a search for guardians returns.
 const SAMPLE: u32 = 48;
 
 #[derive(Serialize, Deserialize)]
@@ -107,7 +107,8 @@ impl Cluster {
 
     /// The records that name this guardian.
     pub async fn ward_leases(&self, guardian: &NodeUid) -> Result<Vec<Arc<Record>>, ApiError> {
-        // The server's cache may answer: each ward's Lease is read again before anything is done about it.
+        // The server's cache may answer: a ward's Lease is read again before a proof, and a key is dropped
+        // only long after it changed.
         Ok(records(&self.list_leases(ListParams::default().labels(&guardian_label(guardian)).match_any()).await?.items))
     }
 

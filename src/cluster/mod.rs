@@ -128,8 +128,12 @@ impl Cluster {
         if let Ok(new) = old.renewed().await {
             let mut current = self.0.connection();
             // The credentials may have been replaced meanwhile.
-            if current.has_config_of(&old) {
+            if current.is_same(&old) {
                 *current = new;
+                // Contact has come back already, and the watches have restarted on the old client.
+                if !self.0.lost.load(Ordering::Relaxed) {
+                    self.0.generation.send_modify(|generation| *generation += 1);
+                }
             }
         }
         self.0.reconnecting.store(false, Ordering::Relaxed);

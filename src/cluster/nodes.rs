@@ -22,7 +22,7 @@ pub const FENCING: &str = "belay.dev/fencing";
 /// The annotation in which an operator names a boot to be fenced.
 pub const FENCE_REQUEST: &str = "belay.dev/fence-request";
 const BOOT_ID: &str = "belay.dev/boot-id";
-const TAINT_MARK: &str = "belay.dev/taint";
+const TAINT_ANNOTATION: &str = "belay.dev/taint";
 
 /// The agent's own Node.
 #[derive(Debug, PartialEq)]
@@ -38,7 +38,7 @@ pub struct OwnNode {
 /// Says that the taint with this `timeAdded` is Belay's. One that someone put in its place has another, or none.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Mark {
+struct TaintAnnotation {
     version: u8,
     #[serde(rename = "bootID")]
     boot: BootId,
@@ -115,14 +115,13 @@ fn tainted(node: &k8s::Node, boot: Option<BootId>) -> Value {
     let old = mark(node);
     let mut taints: Vec<_> = taints(node).filter(|taint| !is_marked(taint, old.as_ref())).cloned().collect();
     let Some(boot) = boot else {
-        return json!({"metadata": {"annotations": {TAINT_MARK: null}}, "spec": {"taints": taints}});
+        return json!({"metadata": {"annotations": {TAINT_ANNOTATION: null}}, "spec": {"taints": taints}});
     };
     // The API keeps whole seconds.
     let time_added = Time(Timestamp::from_second(Timestamp::now().as_second()).unwrap_or_default());
     let (key, value, effect) = (OUT_OF_SERVICE.into(), Some(NODE_SHUTDOWN.into()), NO_EXECUTE.into());
     taints.push(k8s::Taint { key, value, effect, time_added: Some(time_added.clone()) });
-    let annotations =
-        json!({TAINT_MARK: json!(Mark { version: VERSION, boot, time_added }).to_string(), FENCING: "fenced"});
+    let annotations = json!({TAINT_ANNOTATION: json!(TaintAnnotation { version: VERSION, boot, time_added }).to_string(), FENCING: "fenced"});
     json!({"metadata": {"annotations": annotations}, "spec": {"taints": taints}})
 }
 
@@ -130,15 +129,17 @@ fn taints(node: &k8s::Node) -> impl Iterator<Item = &k8s::Taint> {
     node.spec.iter().flat_map(|spec| spec.taints.iter().flatten())
 }
 
-fn mark(node: &k8s::Node) -> Option<Mark> {
-    serde_json::from_str(node.annotations().get(TAINT_MARK)?).ok().filter(|mark: &Mark| mark.version == VERSION)
+fn mark(node: &k8s::Node) -> Option<TaintAnnotation> {
+    serde_json::from_str(node.annotations().get(TAINT_ANNOTATION)?)
+        .ok()
+        .filter(|mark: &TaintAnnotation| mark.version == VERSION)
 }
 
 fn is_out_of_service(taint: &k8s::Taint) -> bool {
     taint.key == OUT_OF_SERVICE && taint.effect == NO_EXECUTE
 }
 
-fn is_marked(taint: &k8s::Taint, mark: Option<&Mark>) -> bool {
+fn is_marked(taint: &k8s::Taint, mark: Option<&TaintAnnotation>) -> bool {
     is_out_of_service(taint)
         && taint.value.as_deref() == Some(NODE_SHUTDOWN)
         && mark.is_some_and(|mark| taint.time_added.as_ref() == Some(&mark.time_added))

@@ -9,15 +9,12 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 use tokio::sync::watch;
-use tokio::time::timeout;
 
 use crate::blocking::blocking;
 use crate::config::Config;
 use crate::sys::host;
 
 const RESCAN: Duration = Duration::from_secs(10);
-/// How long the first Lease write waits for the first scan, so that a restart does not withdraw addresses.
-const FIRST_SCAN: Duration = Duration::from_secs(2);
 
 /// The result of the last scan. Scans end when this is dropped.
 pub(super) struct ExtraAddresses(watch::Receiver<Option<Vec<IpAddr>>>);
@@ -49,14 +46,9 @@ impl ExtraAddresses {
         Self(receiver)
     }
 
-    /// Returns when there is a result, or when that takes too long.
-    pub async fn first_scan(&self) {
-        let _ = timeout(FIRST_SCAN, self.0.clone().wait_for(Option::is_some)).await;
-    }
-
-    /// One address in each network that has any.
-    pub fn current(&self) -> Vec<IpAddr> {
-        self.0.borrow().clone().unwrap_or_default()
+    /// One address in each network that has any, once a scan has ended.
+    pub fn current(&self) -> Option<Vec<IpAddr>> {
+        self.0.borrow().clone()
     }
 }
 
@@ -78,10 +70,10 @@ mod tests {
             vec![outside, inside]
         };
         let mut addresses = ExtraAddresses::follow_with(watch::channel(Arc::new(config)).1, scan);
-        addresses.first_scan().await;
-        assert!(addresses.current().is_empty());
+        tokio::task::yield_now().await;
+        assert_eq!(addresses.current(), None);
         release.send(()).unwrap();
         addresses.0.wait_for(Option::is_some).await.unwrap();
-        assert_eq!(addresses.current(), [inside]);
+        assert_eq!(addresses.current(), Some(vec![inside]));
     }
 }

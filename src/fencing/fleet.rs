@@ -38,7 +38,7 @@ pub struct Row {
     /// What its Lease says, if it has one that can be read.
     pub fencing: Option<FencingState>,
     /// Its guardians.
-    pub guardians: Vec<Guard>,
+    pub guardians: Vec<GuardianRow>,
     /// How many of them make a proof.
     pub guardians_needed: usize,
     /// Its last fence.
@@ -83,7 +83,7 @@ pub enum FencingState {
 
 /// A guardian.
 #[derive(Debug, Serialize)]
-pub struct Guard {
+pub struct GuardianRow {
     /// Its node.
     pub name: String,
     /// Its agent and its keeper both run.
@@ -111,8 +111,9 @@ impl Fleet {
         let row = |member: &ListedNode| {
             let record = member.record();
             let guardians = record.iter().flat_map(|record| record.guardians.iter());
-            let guardians: Vec<_> =
-                guardians.map(|it| Guard { name: it.name.to_string(), up: up.get(&it.uid) == Some(&true) }).collect();
+            let guardians: Vec<_> = guardians
+                .map(|it| GuardianRow { name: it.name.to_string(), up: up.get(&it.uid) == Some(&true) })
+                .collect();
             let (failover, why) = failover(member, &guardians).map_or((Failover::Ready, None), |(a, b)| (a, Some(b)));
             Row {
                 name: member.node.name.to_string(),
@@ -166,7 +167,7 @@ pub fn can_guard(member: &ListedNode, now: SystemTime) -> bool {
 }
 
 /// What keeps the member from [`Failover::Ready`], in the order of the protocol's own checks.
-fn failover(member: &ListedNode, guardians: &[Guard]) -> Option<(Failover, Why)> {
+fn failover(member: &ListedNode, guardians: &[GuardianRow]) -> Option<(Failover, Why)> {
     let because =
         |state, reason: &str, message: &str| Some((state, Why { reason: reason.into(), message: message.into() }));
     let blocked = |reason, message: &str| because(Failover::Blocked, reason, message);
@@ -177,7 +178,7 @@ fn failover(member: &ListedNode, guardians: &[Guard]) -> Option<(Failover, Why)>
         };
     };
     let finished = record.fence.as_ref().is_some_and(|fence| fence.outcome.is_some());
-    let down: Vec<_> = guardians.iter().filter(|guard| !guard.up).map(|guard| &guard.name).collect();
+    let down: Vec<_> = guardians.iter().filter(|guardian| !guardian.up).map(|guardian| &guardian.name).collect();
     let (up, needed) = (guardians.len() - down.len(), record.guardians.attestations_needed());
     match (record.mode(), &member.node.taint) {
         (_, Taint::Foreign) => Some((Failover::Blocked, UnarmedReason::ForeignTaint.why())),

@@ -70,7 +70,6 @@ impl Fencing {
     /// Runs until `stop` has come and the node is disarmed. It fails if the keeper is not this agent's to disarm.
     pub async fn run(mut self, stop: impl Future<Output = ()>) -> Result<(), String> {
         let (agent, world) = (&self.agent, self.agent.world());
-        world.addresses.first_scan().await;
         let stop = async {
             stop.await;
             agent.stop();

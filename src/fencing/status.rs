@@ -114,7 +114,7 @@ impl FencingStatus {
     }
 }
 
-/// A ready agent renews its Lease and has a keeper that can guard others, so a rollout may move on.
+/// A ready agent renews its Lease and has a keeper that can guardian others, so a rollout may move on.
 fn problems(view: &View, now: Time) -> Vec<String> {
     let renewed = view.lease.writes.last_sent.is_some_and(|sent| now.since(sent) < RENEWAL * 3);
     let lease = match (&view.lease.api_error, &view.desired_mode) {

@@ -43,7 +43,7 @@ pub(super) struct KubeWorld {
     secret: cluster::Watched<Result<Key, String>>,
     kubelet: KubeletHealth,
     pub host: host::Host,
-    pub addresses: ExtraAddresses,
+    addresses: ExtraAddresses,
     pub events: EventQueue,
     link: Link,
     warned: Cell<Option<Time>>,
@@ -119,7 +119,7 @@ impl Host for KubeWorld {
         self.config().fencing.settings()
     }
 
-    fn extra_addresses(&self) -> Vec<IpAddr> {
+    fn extra_addresses(&self) -> Option<Vec<IpAddr>> {
         self.addresses.current()
     }
 

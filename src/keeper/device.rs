@@ -73,7 +73,7 @@ impl Device {
         // For IPMI, the facts are another device's or none.
         let mut open = Open { watchdog, nowayout: facts.nowayout == Some(true) && !is_ipmi };
         if is_ipmi {
-            // A close without notice would start it.
+            // A close without the magic character would start it.
             let _ = stop(&mut open);
             return Err(unusable(format!(
                 "{} is ipmi_watchdog, whose timeout does not hold in a kernel panic; name the chipset's watchdog in \
@@ -85,7 +85,7 @@ impl Device {
         if !magic_close && !matches!(stop(&mut open), Ok(WatchdogResult::Unstoppable)) {
             return Err(stops_on_close(device));
         }
-        // The kernel keeps the notice of the last close until the next write, and would stop on this one too.
+        // The kernel remembers the magic character of the last close until the next write, and would stop on this one too.
         open.watchdog.feed().map_err(|error| unusable(format!("cannot write to {}: {error}", device.display())))?;
         let unstoppable = open.nowayout;
         self.open = Some(open);

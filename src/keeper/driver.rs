@@ -131,7 +131,7 @@ impl<'a> Driver<'a> {
                     }
                 }
             }
-            net.favour(clock::now(), peers);
+            net.prioritize(clock::now(), peers);
         }
         self.ports.close_idle(clock::now());
     }
@@ -234,7 +234,11 @@ impl<'a> Driver<'a> {
             (_, false) => None,
         };
         if ending.is_some() || before.1 {
-            self.log_thread.note(ending.map(|why| ResetReason { version: 1, boot: self.boot.clone(), why }));
+            self.log_thread.record_reset_reason(ending.map(|why| ResetReason {
+                version: 1,
+                boot: self.boot.clone(),
+                why,
+            }));
         }
         let calm = matches!(state, (WatchdogState::Armed | WatchdogState::Held | WatchdogState::Idle, false));
         self.log_thread.log(

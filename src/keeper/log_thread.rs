@@ -1,4 +1,4 @@
-//! The keeper's second thread, which does the writing that can block: its log and its last words.
+//! The keeper's second thread, which does the writing that can block: its log and the reason for a reset.
 
 use std::io;
 use std::sync::mpsc::{self, Receiver, SyncSender};
@@ -18,7 +18,7 @@ pub struct LogThread {
 
 enum Job {
     Log(SystemTime, Level, String),
-    Note(Option<ResetReason>),
+    ResetReason(Option<ResetReason>),
 }
 
 impl LogThread {
@@ -31,7 +31,7 @@ impl LogThread {
             for job in queue {
                 let (at, level, line) = match job {
                     Job::Log(at, level, line) => (at, level, line),
-                    Job::Note(words) => match reset_reason::write(&host, words.as_ref()) {
+                    Job::ResetReason(reason) => match reset_reason::write(&host, reason.as_ref()) {
                         Ok(()) => continue,
                         Err(error) => (
                             SystemTime::now(),
@@ -51,9 +51,9 @@ impl LogThread {
         let _ = self.jobs.try_send(Job::Log(SystemTime::now(), level, line));
     }
 
-    /// Leaves last words on the disk, or takes them back.
-    pub fn note(&self, words: Option<ResetReason>) {
-        let _ = self.jobs.try_send(Job::Note(words));
+    /// Writes the reason for a coming reset to the disk, or removes it.
+    pub fn record_reset_reason(&self, reason: Option<ResetReason>) {
+        let _ = self.jobs.try_send(Job::ResetReason(reason));
     }
 
     /// Gives the thread a moment to write what it has.

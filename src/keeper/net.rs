@@ -13,8 +13,8 @@ use socket2::{Domain, Socket, Type};
 
 use crate::protocol::time::Time;
 
-const MOST_LANES: usize = 64;
-const LANE_LIFE: Duration = Duration::from_secs(10);
+const MOST_PEER_SOCKETS: usize = 64;
+const PEER_SOCKET_LIFE: Duration = Duration::from_secs(10);
 /// Packets to a dead neighbour wait for ARP at the sender's expense, and must not crowd out the others.
 const SEND_BUFFER: usize = 2 << 20;
 
@@ -22,12 +22,12 @@ pub struct Net {
     /// Sends everything, and receives from strangers.
     common: UdpSocket,
     address: SocketAddr,
-    lanes: Vec<Lane>,
+    peer_sockets: Vec<PeerSocket>,
     /// When the last good packet came.
     pub heard: Time,
 }
 
-struct Lane {
+struct PeerSocket {
     peer: SocketAddr,
     socket: UdpSocket,
     used: Time,
@@ -45,7 +45,7 @@ impl Net {
             if setsockopt(&socket, sockopt::SndBufForce, &SEND_BUFFER).is_err() {
                 socket.set_send_buffer_size(SEND_BUFFER)?;
             }
-            Ok(Self { common: socket.into(), address, lanes: Vec::new(), heard: Time(0) })
+            Ok(Self { common: socket.into(), address, peer_sockets: Vec::new(), heard: Time(0) })
         };
         on(Ipv6Addr::UNSPECIFIED.into()).or_else(|error: io::Error| match error.kind() {
             io::ErrorKind::AddrInUse => Err(error),
@@ -59,12 +59,12 @@ impl Net {
 
     /// The sockets, in the order in which [`Self::receive`] numbers them. Known peers come first.
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.lanes.iter().map(|lane| lane.socket.as_fd()).chain([self.common.as_fd()])
+        self.peer_sockets.iter().map(|own| own.socket.as_fd()).chain([self.common.as_fd()])
     }
 
     /// One packet from socket number `index`, cut to the size of `buffer`.
     pub fn receive(&self, index: usize, buffer: &mut [u8]) -> Option<(usize, SocketAddr)> {
-        self.lanes.get(index).map_or(&self.common, |lane| &lane.socket).recv_from(buffer).ok()
+        self.peer_sockets.get(index).map_or(&self.common, |own| &own.socket).recv_from(buffer).ok()
     }
 
     pub fn send(&self, to: SocketAddr, packet: &[u8]) -> bool {
@@ -75,17 +75,17 @@ impl Net {
         self.common.send_to(packet, to).is_ok()
     }
 
-    /// Gives lanes to `peers`, and closes those that have been idle. This renumbers the sockets.
-    pub fn favour(&mut self, now: Time, peers: impl IntoIterator<Item = SocketAddr>) {
+    /// Gives each of `peers` a socket of its own, and closes those that have been idle. This renumbers the sockets.
+    pub fn prioritize(&mut self, now: Time, peers: impl IntoIterator<Item = SocketAddr>) {
         for peer in peers {
             self.heard = now;
-            if let Some(lane) = self.lanes.iter_mut().find(|lane| lane.peer == peer) {
-                lane.used = now;
-            } else if self.lanes.len() < MOST_LANES {
-                self.lanes.extend(self.connect(peer).ok().map(|socket| Lane { peer, socket, used: now }));
+            if let Some(own) = self.peer_sockets.iter_mut().find(|own| own.peer == peer) {
+                own.used = now;
+            } else if self.peer_sockets.len() < MOST_PEER_SOCKETS {
+                self.peer_sockets.extend(self.connect(peer).ok().map(|socket| PeerSocket { peer, socket, used: now }));
             }
         }
-        self.lanes.retain(|lane| now.since(lane.used) < LANE_LIFE);
+        self.peer_sockets.retain(|own| now.since(own.used) < PEER_SOCKET_LIFE);
     }
 
     fn connect(&self, peer: SocketAddr) -> io::Result<UdpSocket> {
@@ -140,7 +140,7 @@ mod tests {
         let [peer, stranger] = [(); 2].map(|()| UdpSocket::bind("127.0.0.1:0").unwrap());
         peer.send_to(b"hello", to).unwrap();
         let from = wait_for(&net, b"hello");
-        net.favour(Time(0), [from]);
+        net.prioritize(Time(0), [from]);
 
         for _ in 0..20_000 {
             stranger.send_to(&[0; 1000], to).unwrap();

@@ -71,7 +71,7 @@ mod tests {
         let (first, second) = (move_on(&mut ports, Time(0)), move_on(&mut ports, start));
         assert_eq!(open(&mut ports, start), [second, first]);
         ports.move_to(start, first).unwrap();
-        ports.all_mut()[1].favour(start + LINGER / 2, [([127, 0, 0, 1], 9).into()]);
+        ports.all_mut()[1].prioritize(start + LINGER / 2, [([127, 0, 0, 1], 9).into()]);
         assert_eq!(open(&mut ports, start + LINGER), [first, second]);
         assert_eq!(open(&mut ports, start + LINGER * 2), [first]);
     }

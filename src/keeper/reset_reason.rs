@@ -1,4 +1,4 @@
-//! The note that a keeper leaves on disk when it stops feeding, for the next boot to read.
+//! The reason that a keeper writes to disk when it stops feeding, for the next boot to read.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -23,14 +23,14 @@ pub struct ResetReason {
     pub why: String,
 }
 
-/// Replaces or removes the note. It blocks, for ever if the disk hangs.
-pub(super) fn write(host: &Host, words: Option<&ResetReason>) -> io::Result<()> {
+/// Replaces or removes the file. It blocks, for ever if the disk hangs.
+pub(super) fn write(host: &Host, reason: Option<&ResetReason>) -> io::Result<()> {
     let folder = host.path(FOLDER);
-    match words {
-        Some(words) => {
+    match reason {
+        Some(reason) => {
             std::fs::create_dir_all(&folder)?;
             let mut file = File::create(folder.join(FILE))?;
-            file.write_all(&serde_json::to_vec(words)?)?;
+            file.write_all(&serde_json::to_vec(reason)?)?;
             file.sync_all()?;
         }
         None => std::fs::remove_file(folder.join(FILE))?,
@@ -40,6 +40,6 @@ pub(super) fn write(host: &Host, words: Option<&ResetReason>) -> io::Result<()> 
 
 /// What `boot` left, if anything. It blocks.
 pub fn read(host: &Host, boot: &BootId) -> Option<String> {
-    let words: ResetReason = serde_json::from_slice(&std::fs::read(host.path(FOLDER).join(FILE)).ok()?).ok()?;
-    (words.boot == *boot).then_some(words.why)
+    let reason: ResetReason = serde_json::from_slice(&std::fs::read(host.path(FOLDER).join(FILE)).ok()?).ok()?;
+    (reason.boot == *boot).then_some(reason.why)
 }

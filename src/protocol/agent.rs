@@ -66,6 +66,8 @@ pub struct View {
     pub chosen: Option<Guardians>,
     /// The last search found no other agent.
     pub alone: bool,
+    /// How long this agent puts off work that falls due on every node at once.
+    pub turn: Duration,
     /// The node's own Lease.
     pub lease: LeaseStatus,
     /// The agent has been told to end.

@@ -7,7 +7,7 @@ use sha2::{Digest, Sha256};
 use super::ids::NodeName;
 use super::quorum::{Guardian, Guardians, MOST_GUARDIANS};
 
-/// The most candidates that are tried out at once.
+/// The most candidates that are probed at once.
 pub const SHORTLIST: usize = 12;
 /// A guardian stays unless another has this many fewer wards, not counting this one.
 const STICKINESS: i32 = 2;

@@ -59,7 +59,7 @@ pub enum Command {
 /// A step in the life of the node's Lease.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum LeaseStep {
-    /// Start the watchdog, because `Armed` is about to be sent (rule 3).
+    /// Start the watchdog, because `Armed` is about to be sent (rule 3b).
     Arm(ArmParams),
     /// A write that names these guardians is about to be sent (rule 4).
     Propose(Guardians),
@@ -97,21 +97,21 @@ pub struct ArmParams {
     pub device: std::sync::Arc<str>,
 }
 
-/// What the keeper owes the watchdog.
+/// What the keeper does with the watchdog.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum WatchdogState {
-    /// Nothing: it does not run.
+    /// It does not run.
     #[default]
     Idle,
-    /// To start it. `Armed` has not been sent.
+    /// The keeper is starting it. `Armed` has not been sent.
     Starting,
-    /// To feed it while the permit lasts.
+    /// The keeper feeds it while the permit lasts.
     Armed,
-    /// Never to feed it again.
+    /// The keeper never feeds it again.
     Halted(Halt),
-    /// To stop it. `Unarmed` is committed.
+    /// The keeper is stopping it. `Unarmed` is committed.
     Stopping,
-    /// To feed it with no permit, because the node is unarmed and the device cannot be stopped.
+    /// The keeper feeds it with no permit, because the node is unarmed and the device cannot be stopped.
     Held,
 }
 
@@ -162,7 +162,7 @@ pub struct Report {
     pub session: Session,
     /// Who it speaks for.
     pub identity: Option<Identity>,
-    /// What it owes the watchdog.
+    /// What it does with the watchdog.
     #[serde(rename = "duty")]
     pub watchdog: WatchdogState,
     /// What the current or last arming asked for.
@@ -193,7 +193,7 @@ pub struct Report {
     /// Its own fence request.
     #[serde(rename = "plea")]
     pub request: Option<FenceRequest>,
-    /// Its guardians, and those it tries out.
+    /// Its guardians, and the candidates that it probes.
     pub contacts: Vec<GuardianStatus>,
     /// The wards that it has answered in the last minute.
     pub wards: Vec<WardStatus>,

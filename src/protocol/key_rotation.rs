@@ -19,6 +19,8 @@ use super::world::{Api, Base, KeyApi, LeaseApi, Watched};
 /// The shortest and the longest time between checks of whether old keys can go. The first wait also lets the nodes
 /// catch up on which nobody counts.
 const CHECK_AFTER: (Duration, Duration) = (Duration::from_secs(15), Duration::from_secs(300));
+/// A candidate that has answered a probe within this time may still be chosen as a guardian.
+const ANSWERED_LATELY: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_secs(2);
 
 /// The keys that the keeper should hold, newest first, and their fingerprints.
@@ -55,12 +57,12 @@ impl<W: Base + KeyApi + LeaseApi> Agent<W> {
             let (Some(reply), Some(cluster)) = (reply, world.cluster_id()) else { continue };
             if ring.keys.is_empty() && !reply.fingerprints.is_empty() {
                 let Some(held) = self.ask_keeper(&Request::Keys).await else { continue };
-                (ring, check_at) = (KeyRing::of(held.keys), world.now() + CHECK_AFTER.0);
+                (ring, check_at) = (KeyRing::of(held.keys), self.check_after(CHECK_AFTER.0));
             }
             match (world.key(), &reply.report.identity) {
                 (Watched::Seen(Ok(key)), _) if ring.keys.first() != Some(&key) => {
                     ring = ring.with_newest(key);
-                    (check_at, retry_at, pause) = (world.now() + CHECK_AFTER.0, Time(0), Backoff::default());
+                    (check_at, retry_at, pause) = (self.check_after(CHECK_AFTER.0), Time(0), Backoff::default());
                 }
                 (Watched::Seen(Ok(key)), Some(me)) if ring.keys.len() > 1 && world.now() >= check_at => {
                     match self.node_without_key(&me.uid, &ring.fingerprints[0]).await {
@@ -73,7 +75,7 @@ impl<W: Base + KeyApi + LeaseApi> Agent<W> {
                         }
                         Err(_) => {}
                     }
-                    check_at = world.now() + pause.next(CHECK_AFTER.0, CHECK_AFTER.1);
+                    check_at = self.check_after(pause.next(CHECK_AFTER.0, CHECK_AFTER.1));
                 }
                 (Watched::Seen(Err(problem)), _) => world.warn_rarely(&problem),
                 (Watched::Gone, _) if world.now() >= retry_at => {
@@ -95,34 +97,41 @@ impl<W: Base + KeyApi + LeaseApi> Agent<W> {
 
     /// A node for whose sake the old keys must stay, because its Lease does not show the new one.
     async fn node_without_key(&self, me: &NodeUid, fingerprint: &str) -> Api<Option<NodeName>> {
-        if let Some(armed) = self.world.armed_without_key(fingerprint).await? {
-            return Ok(Some(armed));
-        }
         // A proof takes the answers of a ward's other guardians.
         let wards = self.world.ward_leases(me).await?;
         let armed_wards = wards.iter().filter(|ward| ward.state == State::Armed);
-        let mut guardians: BTreeSet<_> =
-            armed_wards.flat_map(|ward| ward.guardians.iter()).map(|guardian| guardian.name.clone()).collect();
-        let mut checked = BTreeSet::from([self.me.name.clone()]);
-        loop {
-            // The node may take other guardians while this waits for the API.
-            guardians.extend(self.own_guardians());
-            let Some(name) = guardians.difference(&checked).next().cloned() else { return Ok(None) };
-            let record = self.world.lease(&name).await?.and_then(|lease| lease.record);
-            if record.is_none_or(|record| record.key.as_deref() != Some(fingerprint)) {
-                return Ok(Some(name));
+        let mut guardians = self.own_guardians();
+        guardians.extend(armed_wards.flat_map(|ward| ward.guardians.iter()).map(|guardian| guardian.name.clone()));
+        for name in guardians.iter().filter(|name| **name != self.me.name) {
+            // A guardian with no Lease has been removed, as a compromised node is before a rotation.
+            let lease = self.world.lease(name).await?;
+            if lease.is_some_and(|lease| lease.record.is_none_or(|record| record.key.as_deref() != Some(fingerprint))) {
+                return Ok(Some(name.clone()));
             }
-            checked.insert(name);
         }
+        // These two come last, because a node may have armed, or this one taken a guardian, during those reads.
+        let armed = self.world.armed_without_key(fingerprint).await?;
+        Ok(armed.or_else(|| self.own_guardians().difference(&guardians).next().cloned()))
     }
 
-    /// The guardians on which this node's permit rests, or is about to. A node arms only while they answer.
-    fn own_guardians(&self) -> Vec<NodeName> {
+    /// The guardians on which this node's permit rests, and those that it may be about to take.
+    fn own_guardians(&self) -> BTreeSet<NodeName> {
         let view = self.view();
-        let needs_none = view.report().is_some_and(|report| report.unanswered() && !report.watchdog.is_bound());
+        // A node arms only while its guardians answer.
+        let needs_them = view.report().is_none_or(|report| report.watchdog.is_bound() || !report.unanswered());
         let written = view.lease.record.iter().map(|record| &record.guardians);
         let sets = view.report().into_iter().flat_map(|report| &report.sets).chain(written).chain(&view.chosen);
-        sets.filter(|_| !needs_none).flat_map(|set| set.iter()).map(|guardian| guardian.name.clone()).collect()
+        let selected = sets.filter(|_| needs_them).flat_map(|set| set.iter()).map(|guardian| &guardian.name);
+        let answering = view.report().into_iter().flat_map(|report| {
+            let lately = |sent: Time| report.now.since(sent) < ANSWERED_LATELY;
+            report.contacts.iter().filter(move |contact| contact.promised.is_some_and(lately))
+        });
+        selected.chain(answering.map(|contact| &contact.name)).cloned().collect()
+    }
+
+    /// When to check after `pause`. All agents see a new key at once, so each adds its own turn.
+    fn check_after(&self, pause: Duration) -> Time {
+        self.world.now() + pause + self.view().turn
     }
 }
 

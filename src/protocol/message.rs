@@ -37,7 +37,7 @@ pub enum Body {
         path: u8,
         /// The time between heartbeats.
         every_ms: u32,
-        /// False while the ward only tries this guardian out.
+        /// False while the ward only probes this guardian.
         selected: bool,
         /// The ward is armed, and cannot count on the API: its writes fail, or it is trying to disarm.
         relying: bool,

@@ -34,8 +34,8 @@ pub trait Clock {
 pub trait Host {
     /// The config in force.
     fn settings(&self) -> Settings;
-    /// The machine's own addresses in `fencing.networks`.
-    fn extra_addresses(&self) -> Vec<IpAddr>;
+    /// The machine's own addresses in `fencing.networks`, once they are known.
+    fn extra_addresses(&self) -> Option<Vec<IpAddr>>;
     /// Whether the kubelet failed its last health check.
     fn kubelet_down(&self) -> bool;
     /// What the machine has on record about the end of that earlier boot.

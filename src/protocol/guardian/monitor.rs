@@ -20,7 +20,7 @@ use crate::protocol::time::{Backoff, Time};
 use crate::protocol::world::{Base, BudgetApi, LeaseApi, NodeApi, PodApi};
 
 const SWEEP_EVERY: Duration = Duration::from_secs(300);
-/// When the Lease of a ward that only tried this guardian out is first read.
+/// When the Lease of a ward that only probed this guardian is first read.
 const FIRST_READ_AFTER_PROBE: Duration = Duration::from_secs(16);
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]

@@ -45,8 +45,8 @@ pub struct Keeper {
     observation: Observation,
     serial: Time,
     next_beat: Time,
-    /// It has beaten since it last had nothing to do.
-    beaten: bool,
+    /// It has sent its heartbeats since it last had nothing to do.
+    beat_sent: bool,
     /// When it was told to end.
     terminating: Option<Time>,
     relying_until: Time,
@@ -115,7 +115,7 @@ impl Keeper {
             observation: Observation::default(),
             serial: Time(0),
             next_beat: now,
-            beaten: false,
+            beat_sent: false,
             terminating: None,
             relying_until: now,
             now,
@@ -129,11 +129,11 @@ impl Keeper {
     pub fn poll(&mut self, now: Time) -> Option<Action> {
         self.advance(now);
         // One beat to a round, or a feed that outlasts the heartbeat would leave no turn for anything else.
-        if now >= self.next_beat && !self.beaten {
+        if now >= self.next_beat && !self.beat_sent {
             self.beat(now);
         }
         let action = self.next_action(now);
-        self.beaten &= action.is_some();
+        self.beat_sent &= action.is_some();
         action
     }
 
@@ -269,7 +269,7 @@ impl Keeper {
         }
     }
 
-    /// The process has been told to end. It arms no more, and feeds on until it is disarmed (rule 3).
+    /// The process has been told to end. It arms no more, and feeds on until it is disarmed (rule 3g).
     pub fn terminate(&mut self) {
         self.terminating.get_or_insert(self.now);
         self.wards.await_next_heartbeats();
@@ -278,12 +278,12 @@ impl Keeper {
     /// Whether the process may end now. In an uninstall all keepers are told to at once, and a ward that is
     /// slow to disarm would lose both sources of its permit.
     pub fn may_end(&self) -> bool {
-        let relieved = |logged: Time| self.now >= self.wards.needed_until.min(logged + LONGEST_STAY);
-        self.terminating.is_some_and(relieved)
+        let wards_done = |since: Time| self.now >= self.wards.needed_until.min(since + LONGEST_STAY);
+        self.terminating.is_some_and(wards_done)
             && matches!(self.watchdog.state(), WatchdogState::Idle | WatchdogState::Held)
     }
 
-    /// What it owes the watchdog.
+    /// What it does with the watchdog.
     pub fn watchdog_state(&self) -> WatchdogState {
         self.watchdog.state()
     }
@@ -339,7 +339,7 @@ impl Keeper {
 
     fn beat(&mut self, now: Time) {
         self.next_beat = now + self.watchdog.timing().heartbeat();
-        self.beaten = true;
+        self.beat_sent = true;
         self.watchdog.beat();
         self.permit.end_probe(now);
         self.queries.forget_old(now);
@@ -375,7 +375,7 @@ impl Keeper {
         let heartbeat = self.watchdog.timing().heartbeat();
         let changed = match step {
             LeaseStep::Arm(params) => {
-                // A node arms only on a permit from its guardians (rule 3).
+                // A node arms only on a permit from its guardians (rule 3a).
                 let permit = self.permit.promised().map(|sent| sent + params.timing.permit());
                 if self.terminating.is_none() && permit.is_some_and(|end| now + params.timing.watchdog() <= end) {
                     self.observation.running = false;

@@ -38,13 +38,14 @@ impl Wards {
         let Body::Heartbeat { path, every_ms, selected, relying, request } = message.body else {
             return Err(PacketRefusal::Malformed);
         };
-        let lane = Some(usize::from(path)).filter(|lane| *lane < MOST_PATHS).ok_or(PacketRefusal::Malformed)?;
+        let path_index =
+            Some(usize::from(path)).filter(|path_index| *path_index < MOST_PATHS).ok_or(PacketRefusal::Malformed)?;
         let every = Duration::from_millis(every_ms.into());
         let heard = WardStatus { ward: message.ward.clone(), answered: now, every, selected, request };
         let index = self.position(&message.ward).unwrap_or_else(|| self.admit(heard.clone()));
         let entry = &mut self.entries[index];
         let stamp = Some(message.stamp);
-        if stamp <= entry.stamps[lane] {
+        if stamp <= entry.stamps[path_index] {
             return Err(PacketRefusal::Replayed);
         }
         // A heartbeat that was overtaken on another path is answered, but its fence request is old news.
@@ -55,7 +56,7 @@ impl Wards {
         if selected && relying {
             self.needed_until = self.needed_until.max(now + every * 10);
         }
-        entry.stamps[lane] = stamp;
+        entry.stamps[path_index] = stamp;
         let grant = entry.granted;
         let serving = |heard: &&WardStatus| heard.selected && now.since(heard.answered) < heard.every * 4;
         let load = self.entries.iter().map(|entry| &entry.heard).filter(serving).count() as u16;

@@ -44,7 +44,7 @@ pub enum WatchdogResult {
 /// What is saved about the watchdog.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SavedWatchdog {
-    /// What the keeper owes it.
+    /// What the keeper does with it.
     #[serde(rename = "duty")]
     pub state: WatchdogState,
     /// What the current or last arming asked for.

@@ -14,11 +14,11 @@ use crate::protocol::world::{Base, LeaseApi};
 
 /// A guardian that is silent for this long is replaced. A rollout's restart is shorter.
 const GIVE_UP: Duration = Duration::from_secs(30);
-/// The pause between surveys when all is well. They even out the load, and find new zones.
+/// The pause between searches when all is well. They even out the load, and find new zones.
 const WHEN_COMPLETE: Duration = Duration::from_secs(600);
-/// The shortest and longest pause between surveys while guardians are lacking.
+/// The shortest and longest pause between searches while guardians are lacking.
 const WHEN_LACKING: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(30));
-/// The loss of a zone, or a long outage of the API server, makes a survey due on every node at once. So each
+/// The loss of a zone, or a long outage of the API server, makes a search due on every node at once. So each
 /// waits its turn, in a time that is this long for each node of the cluster, up to a limit.
 const TURN_FOR_EACH_NODE: Duration = Duration::from_millis(30);
 const LAST_TURN: Duration = Duration::from_secs(30);
@@ -27,15 +27,16 @@ const LAST_TURN: Duration = Duration::from_secs(30);
 struct Search {
     /// When each chosen guardian last answered, or was chosen.
     answered: BTreeMap<NodeUid, Time>,
-    /// Wards heard at the last survey. Another may be a node that has just joined.
+    /// Wards heard at the last search. Another may be a node that has just joined.
     known: Vec<Ward>,
     last: Time,
     next: Time,
     pause: Backoff,
-    /// Surveys in a row that found too few.
+    /// Searches in a row that found too few.
     round: usize,
-    /// How long a survey that is due waits, how long one has, and when that was last counted.
+    /// How long a search that is due must wait.
     turn: Duration,
+    /// How long it has waited with a working API, as of `counted`.
     waited: Duration,
     counted: Option<Time>,
 }
@@ -43,11 +44,11 @@ struct Search {
 impl Search {
     /// Whether a guardian is still worth waiting for.
     fn is_awaited(&self, uid: &NodeUid, report: &Report) -> bool {
-        let patience = if report.unanswered() { report.timing.permit().min(GIVE_UP) } else { GIVE_UP };
-        self.answered.get(uid).is_some_and(|answered| report.now.since(*answered) < patience)
+        let limit = if report.unanswered() { report.timing.permit().min(GIVE_UP) } else { GIVE_UP };
+        self.answered.get(uid).is_some_and(|answered| report.now.since(*answered) < limit)
     }
 
-    fn survey_due(&mut self, chosen: &Guardians, report: &Report) -> bool {
+    fn is_due(&mut self, chosen: &Guardians, report: &Report) -> bool {
         self.answered.retain(|uid, _| chosen.includes(uid));
         for guardian in chosen.iter() {
             let promised = report.contact(&guardian.uid).and_then(|contact| contact.promised);
@@ -65,7 +66,7 @@ impl Search {
         report.now >= self.last + WHEN_LACKING.0 && (lost || (chosen.len() < MOST_GUARDIANS && newcomer()))
     }
 
-    /// Whether to survey now. A node whose guardians give it no permit does not wait. Time without the API does not
+    /// Whether to search now. A node whose guardians give it no permit does not wait. Time without the API does not
     /// count, but neither does a failed write send the node to the back of the queue.
     fn has_turn(&mut self, due: bool, has_api: bool, report: &Report) -> bool {
         let since = std::mem::replace(&mut self.counted, (due && has_api).then_some(report.now));
@@ -93,14 +94,13 @@ impl<W: Base + LeaseApi> Agent<W> {
                 (self.report().filter(|report| report.identity.is_some()), self.view().lease.record.clone());
             let (Some(report), Some(record)) = (report, record) else { continue };
             let chosen = self.view().chosen.clone().unwrap_or_else(|| record.guardians.clone());
-            let (due, has_api) =
-                (search.survey_due(&chosen, &report), self.view().lease.writes.failing_since.is_none());
+            let (due, has_api) = (search.is_due(&chosen, &report), self.view().lease.writes.failing_since.is_none());
             if !search.has_turn(due, has_api, &report) {
                 continue;
             }
             let speaking = report.wards.iter().filter(|heard| report.now < heard.missed_at());
             search.known = speaking.map(|heard| heard.ward.clone()).collect();
-            let answering = self.survey(&mut search, &chosen).await;
+            let answering = self.find_candidates(&mut search, &chosen).await;
             if let Some(answering) = &answering {
                 let better = choose(record.zone.as_deref(), answering);
                 // With nobody else to be had, the old guardians may yet come back.
@@ -122,7 +122,7 @@ impl<W: Base + LeaseApi> Agent<W> {
     }
 
     /// The candidates that answer heartbeats, and the guardians that may yet, in order of preference.
-    async fn survey(&self, search: &mut Search, chosen: &Guardians) -> Option<Vec<Candidate>> {
+    async fn find_candidates(&self, search: &mut Search, chosen: &Guardians) -> Option<Vec<Candidate>> {
         let mut records = self.world.sample_leases(ring_position(&self.me.name)).await.ok()?;
         search.turn = turn(&self.me.name, cluster_size(&self.me.name, records.iter().map(|record| &record.node)));
         for guardian in chosen.iter() {
@@ -132,6 +132,7 @@ impl<W: Base + LeaseApi> Agent<W> {
         }
         records.retain(|record| record.node != self.me.name);
         self.view.borrow_mut().alone = records.is_empty();
+        self.view.borrow_mut().turn = search.turn;
         let candidates = records.iter().filter(|record| record.state != State::Fenced).map(|record| Candidate {
             guardian: record.guardian(),
             zone: record.zone.clone(),
@@ -144,7 +145,7 @@ impl<W: Base + LeaseApi> Agent<W> {
         let mut report =
             self.command_keeper(Command::Probe(candidates.iter().map(|c| c.guardian.clone()).collect())).await?;
         let until = began + (report.timing.heartbeat() * 4).max(Duration::from_secs(1));
-        // Answers are noted as they come, because the keeper forgets a candidate when its trial ends.
+        // Answers are noted as they come, because the keeper forgets a candidate when its probe ends.
         let mut loads = BTreeMap::new();
         loop {
             let answered = report.contacts.iter().filter(|contact| contact.promised >= Some(began));

@@ -70,8 +70,8 @@ pub struct Facts<'a> {
     pub now: Time,
     pub view: &'a View,
     pub settings: Settings,
-    /// The machine's addresses in `fencing.networks`.
-    pub extra_addresses: Vec<IpAddr>,
+    /// The machine's addresses in `fencing.networks`, once they are known.
+    pub extra_addresses: Option<Vec<IpAddr>>,
     /// The watch shows no Node of this name.
     pub node_is_gone: bool,
 }

@@ -63,7 +63,10 @@ impl NextRecord {
             why,
             uid: node.map_or(&record.uid, |node| &node.uid).clone(),
             zone: node.map_or(&record.zone, |node| &node.zone).clone(),
-            addresses: node.map_or_else(|| record.addresses.clone(), |node| keeper_addresses(facts, &node.addresses)),
+            // An agent that has just restarted must not withdraw the addresses that it has yet to find.
+            addresses: node
+                .filter(|_| facts.extra_addresses.is_some())
+                .map_or_else(|| record.addresses.clone(), |node| keeper_addresses(facts, &node.addresses)),
             key: saved_key(facts).or_else(|| record.key.clone()),
             fences_in_a_row: if untainted && (lifted_by_operator || facts.now.since(started) > CLEAN_RUN) {
                 0
@@ -171,7 +174,9 @@ fn keeper_addresses(facts: &Facts, node_addresses: &[IpAddr]) -> Arc<[SocketAddr
     // The first address and the extra networks come first, because they fail apart.
     let (first, rest) = node_addresses.split_at(node_addresses.len().min(1));
     let mut addresses = Vec::new();
-    for address in first.iter().chain(&facts.extra_addresses).chain(rest).map(|ip| SocketAddr::new(*ip, port)) {
+    for address in
+        first.iter().chain(facts.extra_addresses.iter().flatten()).chain(rest).map(|ip| SocketAddr::new(*ip, port))
+    {
         if !addresses.contains(&address) && addresses.len() < MOST_ADDRESSES {
             addresses.push(address);
         }

@@ -63,8 +63,7 @@ pub struct Checker {
     away: BTreeSet<usize>,
     /// When each node last wrote its own Lease, and at how many heartbeats in a row it has.
     writes: BTreeMap<usize, (Nanos, u32)>,
-    /// Since when each Lease has had its state and its guardians.
-    unchanged_since: BTreeMap<usize, Nanos>,
+    leases: BTreeMap<usize, keys::LeaseAge>,
 }
 
 macro_rules! require {
@@ -110,7 +109,7 @@ impl Checker {
             Fact::TolerantPodDeleted(node) => {
                 return Err(format!("a pod of n{node} that tolerates the taint is deleted"));
             }
-            Fact::KeysDropped { node, kept } => keys::dropped(truth, &self.unchanged_since, node, kept)?,
+            Fact::KeysDropped { node, kept } => keys::dropped(truth, &self.leases, node, kept)?,
             Fact::BudgetWrite(slots) => budget_write(truth, slots)?,
             Fact::WatchdogStarts(node) => {
                 require!(truth.hosts[node].boot.left_observe_mode, "n{node} starts its watchdog in observe mode")
@@ -151,7 +150,10 @@ impl Checker {
             require!(*streak < 30, "n{node} writes its Lease at every heartbeat");
         }
         if old.is_none_or(|old| old.state != new.state || old.guardians != new.guardians) {
-            self.unchanged_since.insert(node, truth.now);
+            self.leases.entry(node).or_default().changed = truth.now;
+        }
+        if truth.api.entries[node].lease.is_none() {
+            self.leases.entry(node).or_default().created = truth.now;
         }
         match new.state {
             Lease::Fenced => {

@@ -38,7 +38,7 @@ fn main() -> ExitCode {
     std::panic::set_hook(Box::new(|_| {}));
     let mut escaped = 0;
     for (number, mutant) in MUTANTS.iter().enumerate() {
-        let verdict = hunt(number, mutant);
+        let verdict = run_mutant(number, mutant);
         escaped += usize::from(verdict.is_err());
         let verdict = verdict.unwrap_or_else(|why| format!("NOT CAUGHT: {why}"));
         println!("rule {}, {}\n    {verdict}", mutant.rule, mutant.fault);
@@ -54,7 +54,7 @@ fn main() -> ExitCode {
 }
 
 /// The checker's objection. It leaves the mutant switched on.
-fn hunt(number: usize, mutant: &Mutant) -> Result<String, String> {
+fn run_mutant(number: usize, mutant: &Mutant) -> Result<String, String> {
     let (name, scenario) = scenarios::all().find(|(name, _)| *name == mutant.scenario).ok_or("no such scenario")?;
     SWITCHED_ON.store(NONE, Ordering::Relaxed);
     let intact = seed::attempt(scenario);

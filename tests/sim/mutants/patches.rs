@@ -462,7 +462,11 @@ pub const MUTANTS: &[Mutant] = &[
     Mutant {
         rule: "K",
         fault: "the old key does not wait for the node's own guardians",
-        edits: &[("key_rotation.rs", "guardians.extend(self.own_guardians());", "if !BROKEN { @ }")],
+        edits: &[(
+            "key_rotation.rs",
+            "fn own_guardians(&self) -> BTreeSet<NodeName> {",
+            "@ if BROKEN { return BTreeSet::new(); }",
+        )],
         scenario: "a_ward_keeps_the_answers_of_an_unarmed_guardian_that_is_behind",
         objection: KEY_NEEDED,
     },

@@ -25,7 +25,7 @@ pub fn suffer(title: &str, sim: &mut Sim, lost: Range<usize>, cause: Cause) -> C
     let mut lacking: Vec<_> = survivors.clone().filter(|node| bereft(&sim.state(), *node)).collect();
     let (wards, mut taints, mut replaced) = (lacking.len(), Vec::new(), Vec::new());
 
-    strike(&mut sim.state_mut(), lost.clone().collect(), cause);
+    inject_fault(&mut sim.state_mut(), lost.clone().collect(), cause);
     let meter = fleet::metered(sim, |sim| {
         while !(pending.is_empty() && lacking.is_empty()) {
             sim.run_for(100 * MS);
@@ -52,7 +52,7 @@ pub fn suffer(title: &str, sim: &mut Sim, lost: Range<usize>, cause: Cause) -> C
     column
 }
 
-fn strike(state: &mut State, lost: Vec<usize>, cause: Cause) {
+fn inject_fault(state: &mut State, lost: Vec<usize>, cause: Cause) {
     match cause {
         Cause::Power => lost.into_iter().for_each(|node| state.inject(Fault::Crash(node, FOREVER))),
         Cause::Partition => {

@@ -12,6 +12,7 @@ scenarios![
     a_guardian_shows_the_new_key_only_once_its_keeper_has_saved_it,
     an_unarmed_node_that_guards_nobody_holds_up_no_rotation,
     an_agent_that_restarts_in_a_rotation_keeps_the_old_key,
+    a_guardian_that_was_removed_holds_up_no_rotation,
 ];
 
 /// How many keys each keeper holds.
@@ -111,4 +112,17 @@ fn an_agent_that_restarts_in_a_rotation_keeps_the_old_key() {
     sim.run_for(60 * SEC);
     assert_eq!(keys(&sim), [2, 1]);
     finish_rotation(&mut sim);
+}
+
+/// A compromised node's keeper may answer on after its Node and its Lease are deleted.
+fn a_guardian_that_was_removed_holds_up_no_rotation() {
+    let mut sim = with_control_plane(3, 2);
+    sim.inject(Fault::Agent(2, ProcessFault::Kill(FOREVER)));
+    sim.inject(Fault::DeleteNode(2, FOREVER));
+    sim.inject(Fault::DeleteLease(2));
+    sim.inject(Fault::RotateKey);
+    sim.run_for(5 * SEC);
+    assert_eq!(keys(&sim), [2, 2, 1]);
+    sim.run_for(15 * SEC);
+    assert_eq!(keys(&sim), [1, 1, 1]);
 }

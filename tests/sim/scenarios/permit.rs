@@ -47,15 +47,15 @@ fn one_guardian_of_four_makes_no_permit() {
     sim.wait_for_failover(0, 6 * SEC);
 }
 
-/// Isolates n0 and lets its keeper cling to life. `strike` comes `after` that, by n0's clock.
-fn restart_at_deadline(timing: Timing, after: Nanos, strike: impl Fn(&mut Sim)) {
+/// Isolates n0 and lets its keeper cling to life. `inject_fault` comes `after` that, by n0's clock.
+fn restart_at_deadline(timing: Timing, after: Nanos, inject_fault: impl Fn(&mut Sim)) {
     let mut sim = Sim::new(skewed(2, timing));
     sim.converge();
     sim.isolate(&[0], FOREVER);
     sim.inject(Fault::RestartAtDeadline(0, 600 * SEC));
     let after = sim.state().hosts[0].boot.clock.true_length(after);
     sim.run_for(after);
-    strike(&mut sim);
+    inject_fault(&mut sim);
     sim.wait_for_failover(0, 2 * nanos(timing.permit()));
 }
 

@@ -77,8 +77,8 @@ impl Host for SimWorld {
         self.state.borrow().hosts[self.node].settings.clone()
     }
 
-    fn extra_addresses(&self) -> Vec<IpAddr> {
-        Vec::new()
+    fn extra_addresses(&self) -> Option<Vec<IpAddr>> {
+        Some(Vec::new())
     }
 
     fn kubelet_down(&self) -> bool {

@@ -9,6 +9,7 @@ mod fencing;
 mod frameworks;
 mod groups_lab;
 mod guest;
+mod guide;
 mod lab_itself;
 mod mpi;
 mod peers;

@@ -4,7 +4,7 @@ use std::fs;
 
 use crate::caller::{self, Group};
 use crate::figures::{Sample, seconds, table};
-use crate::story::note;
+use crate::scenario::note;
 use lab::{Kind, Lab, Run, eventually, items, secs, tools};
 
 const SIZE: usize = 6;

@@ -8,7 +8,7 @@ use belay::protocol::time::Timing;
 use serde_json::{Value, json};
 
 use crate::figures::{Sample, seconds, table};
-use crate::story::{self, PODS, note};
+use crate::scenario::{self, PODS, note};
 use crate::timeline;
 use lab::{Kind, Lab, OUT_OF_SERVICE, eventually, items, secs};
 
@@ -25,15 +25,15 @@ pub struct Failover {
 }
 
 pub fn run(runs: usize, drawing: &Path) -> String {
-    let lab = story::boot();
-    story::apply_workload(&lab, without_belay);
+    let lab = scenario::boot();
+    scenario::apply_workload(&lab, without_belay);
     let stock = repeat(&lab, runs.min(3), true);
 
-    lab.install(&story::CONFIG.replace("profile: fast", "profile: fast, repeatLimit: 0"));
-    story::arm(&lab);
+    lab.install(&scenario::CONFIG.replace("profile: fast", "profile: fast, repeatLimit: 0"));
+    scenario::arm(&lab);
     let plain = repeat(&lab, runs, false);
     lab.kubectl(&["delete", "statefulset", "train", "--cascade=foreground"]).ok();
-    story::apply_workload(&lab, |_| {});
+    scenario::apply_workload(&lab, |_| {});
     let waiting = repeat(&lab, runs, false);
 
     let lanes =

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant, SystemTime};
 use serde_json::Value;
 
 use crate::figures::{Sample, cpu, mebibytes, seconds, table};
-use crate::story::timed;
+use crate::scenario::timed;
 use lab::{BareNode, Kind, Lab, NAMESPACE, OUT_OF_SERVICE, Spec, eventually, items, secs};
 
 const CONFIG: &str = "fencing: {mode: taint, profile: default}";

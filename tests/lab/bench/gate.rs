@@ -4,11 +4,11 @@ use std::fs;
 use std::time::SystemTime;
 
 use crate::figures::{Sample, seconds, table};
-use crate::story;
+use crate::scenario;
 use lab::{BUSYBOX, Kind, Lab, Net, Spec, eventually, image_name, is_ready, repo, secs};
 
 pub fn run(runs: usize) -> String {
-    let lab = Lab::boot(Spec::new("gate").install(story::CONFIG));
+    let lab = Lab::boot(Spec::new("gate").install(scenario::CONFIG));
     let example = fs::read_to_string(repo("examples/readiness.yaml")).unwrap();
     let example = example.replace("image: busybox", &format!("image: {BUSYBOX}"));
     lab.apply("default", &example.replace("belay.invalid/belay:0.1.0", &image_name()));

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::caller::{self, Group};
 use crate::figures::{Sample, cpu, mebibytes, seconds, table};
-use crate::story::{note, timed};
+use crate::scenario::{note, timed};
 use lab::{Kind, Lab, eventually, items, secs};
 
 const CALLERS: usize = 3;

@@ -4,7 +4,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use crate::figures::{Sample, cpu, mebibytes, table};
-use crate::story;
+use crate::scenario;
 use lab::{Lab, Run, Spec, belay_image, eventually, items, secs};
 
 /// Enough for each node to have four guardians and four wards.
@@ -12,10 +12,10 @@ const NODES: usize = 5;
 const SPAN: Duration = secs(60);
 
 pub fn run() -> String {
-    let config = story::CONFIG.replace("profile: fast", "profile: default");
+    let config = scenario::CONFIG.replace("profile: fast", "profile: default");
     let lab = Lab::boot(Spec::new("idle").nodes(NODES).install(&config));
-    story::apply_workload(&lab, |_| {});
-    story::arm(&lab);
+    scenario::apply_workload(&lab, |_| {});
+    scenario::arm(&lab);
     for node in lab.nodes() {
         eventually("four guardians", secs(120), || {
             items(&lab.lease_record(node.name()).unwrap()["guardians"]).len() == 4

@@ -9,8 +9,8 @@ mod cni;
 #[path = "../../nic/net.rs"]
 mod net;
 #[allow(dead_code)]
-#[path = "../cli/story.rs"]
-mod story;
+#[path = "../cli/scenario.rs"]
+mod scenario;
 
 mod barrier;
 mod caller;
@@ -75,7 +75,7 @@ fn main() {
     fs::create_dir_all(&folder).unwrap();
     for part in if args.parts.is_empty() { Part::value_variants() } else { &args.parts } {
         let name = part.to_possible_value().unwrap().get_name().to_owned();
-        story::step(format!("## {name}"));
+        scenario::step(format!("## {name}"));
         let tables = match part {
             Part::Failover => failover::run(runs, &folder.join("failover.svg")),
             Part::Barrier => barrier::run(runs),

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use serde_json::json;
 
 use crate::figures::{Sample, table};
-use crate::story;
+use crate::scenario;
 use lab::{BUSYBOX, Kind, Lab, Node, NodeSpec, Spec, secs};
 
 const MEMORY: u64 = 384 << 20;
@@ -29,7 +29,7 @@ pub fn run(span: Duration) -> String {
         std::thread::sleep(secs(1));
         for (name, lab) in &labs {
             for node in lab.nodes().iter().filter(|node| !node.is_on()) {
-                story::note(format!("{name}: {} was reset after {:.0?}", node.name(), start.elapsed()));
+                scenario::note(format!("{name}: {} was reset after {:.0?}", node.name(), start.elapsed()));
                 node.boot();
                 eat_memory(node);
             }
@@ -57,7 +57,7 @@ pub fn run(span: Duration) -> String {
 fn boot(name: &str, profile: &str) -> Lab {
     let spec = (1..=3).fold(Spec::new(name), |spec, number| spec.node(number, NodeSpec::default().memory(MEMORY)));
     let lab = Lab::boot(spec.install(&format!("fencing: {{mode: annotated, profile: {profile}, repeatLimit: 0}}")));
-    story::arm(&lab);
+    scenario::arm(&lab);
     lab
 }
 

@@ -2,25 +2,26 @@
 
 mod demo;
 mod playground;
-mod story;
+mod scenario;
+mod server;
 
 use std::process::ExitCode;
 
 use clap::Parser;
 
-/// A Kubernetes cluster on this machine, with Belay installed.
+/// A Kubernetes cluster on this machine, for trying Belay.
 #[derive(Parser)]
 #[command(name = "lab")]
 enum Command {
     /// Show Belay's whole job on a cluster of its own, then remove it
     Demo,
     /// Boot the cluster and leave it up
-    Up,
-    /// Own the cluster until told to go down
+    Up(playground::Options),
+    /// Run the cluster until `lab down`
     #[command(hide = true)]
-    Serve,
+    Serve(playground::Options),
     #[command(flatten)]
-    Ask(playground::Request),
+    Request(server::Request),
 }
 
 fn main() -> ExitCode {
@@ -28,9 +29,9 @@ fn main() -> ExitCode {
     std::panic::set_hook(Box::new(|panic| eprintln!("lab: {}", panic.payload_as_str().unwrap_or("failed"))));
     match Command::parse() {
         Command::Demo => demo::run(),
-        Command::Up => return playground::up(),
-        Command::Serve => playground::serve(),
-        Command::Ask(request) => return playground::ask(&request),
+        Command::Up(options) => return playground::up(&options),
+        Command::Serve(options) => playground::serve(&options),
+        Command::Request(request) => return playground::send(&request),
     }
     ExitCode::SUCCESS
 }

@@ -1,4 +1,4 @@
-//! The cluster and the workload that `make demo` and `make lab` share.
+//! The cluster and the workload that `make demo`, `make lab` and the benchmarks share.
 
 use std::fmt::Display;
 use std::fs;
@@ -38,11 +38,11 @@ pub fn timed<T>(what: &str, work: impl FnOnce() -> T) -> T {
 pub fn boot() -> Lab {
     belay_image();
     step("Booting etcd, the control plane and three nodes");
-    timed("every node is Ready", || Lab::boot(Spec::new("story")))
+    timed("every node is Ready", || Lab::boot(Spec::new("demo")))
 }
 
 /// Applies the shipped example, after `change` has seen its pod's spec, and waits for the pods. Their main container
-/// also serves its name, and appends to the witness.
+/// also serves its name, and keeps appending to a file in [`Lab::witness`], which shows when it last ran.
 pub fn apply_workload(lab: &Lab, change: impl FnOnce(&mut Value)) {
     let text = fs::read_to_string(repo("examples/statefulset.yaml")).unwrap();
     let mut objects: Vec<Value> = serde_saphyr::from_multiple(&text).unwrap();

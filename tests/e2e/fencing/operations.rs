@@ -179,10 +179,16 @@ fn annotations_and_roles_decide_which_nodes_arm() {
         .for_each(|(name, key)| rig.annotate_node(name, key, None));
 }
 
+/// The fingerprints that a node's keeper holds, whether or not its agent is ready.
+fn keys_of(rig: &Rig, name: &str) -> Vec<Value> {
+    let status: Value = serde_json::from_str(&rig.belay(name, &["status", "-o", "json"]).stdout).unwrap_or_default();
+    items(&status["keys"]).to_vec()
+}
+
 #[test]
 fn the_key_rotates_with_no_fence_while_a_node_cannot_read_it() {
     let rig = rig();
-    let keys = |name: &str| items(&rig.belay(name, &["status", "-o", "json"]).json()["keys"]).to_vec();
+    let keys = |name: &str| keys_of(&rig, name);
     // A reinstall in an earlier test is a rotation too.
     for name in ["n1", "n2", "n3"] {
         eventually("one key is in use", secs(120), || keys(name).len() == 1);
@@ -206,7 +212,7 @@ fn the_key_rotates_with_no_fence_while_a_node_cannot_read_it() {
 #[ignore = "slow: run by make test-long"]
 fn the_old_key_stays_for_an_unarmed_guardian_that_cannot_read_the_new_one() {
     let rig = rig();
-    let keys = |name: &str| items(&rig.belay(name, &["status", "-o", "json"]).json()["keys"]).to_vec();
+    let keys = |name: &str| keys_of(&rig, name);
     for name in ["n1", "n2", "n3"] {
         eventually("one key is in use", secs(120), || keys(name).len() == 1);
     }

@@ -6,7 +6,7 @@ mod authority;
 mod messages;
 mod volume;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,6 +14,8 @@ use axum::Router;
 use axum::routing::{MethodRouter, post};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::service::TowerToHyperService;
+use tokio::net::UnixListener;
+use tokio::sync::Notify;
 use tonic::Status;
 
 use self::messages::{Empty, NodeInfo, PluginInfo, Publish, Registered, Registration, Unpublish};
@@ -27,29 +29,50 @@ pub const DRIVER: &str = "csi.belay.dev";
 pub const DEFAULT_KUBELET_DIR: &str = "/var/lib/kubelet";
 /// The pause between looks for a kubelet that has not started yet.
 const RETRY: Duration = Duration::from_secs(2);
+/// The pause after the kubelet has failed to register the driver.
+const REGISTER_AGAIN: Duration = Duration::from_secs(10);
 
 /// Serves the kubelet whose root folder is `kubelet` until the agent ends. Each volume shows the folder of `socket`.
 ///
 /// It never fails: the rest of the agent must run without it, and may start before the kubelet has.
 pub async fn serve(node: Arc<str>, kubelet: PathBuf, socket: PathBuf) {
-    let (registry, mut warned) = (kubelet.join("plugins_registry"), false);
-    let listener = loop {
-        let registry = registry.clone();
+    let (registry, refused) = (kubelet.join("plugins_registry"), Arc::new(Notify::new()));
+    let router = router(node.to_string(), Volumes::new(&kubelet, &socket), refused.clone());
+    loop {
+        let listener = bind(&registry).await;
+        // A kubelet that could not register the driver, as when its API server is away, tries again only for a new socket.
+        let rebind = async {
+            refused.notified().await;
+            tokio::time::sleep(REGISTER_AGAIN).await;
+        };
+        tokio::select! {
+            () = serve_connections(&listener, &router) => {}
+            () = rebind => {}
+        }
+    }
+}
+
+async fn bind(registry: &Path) -> UnixListener {
+    let mut warned = false;
+    loop {
+        let registry = registry.to_owned();
         let bound = blocking(move || {
             let fix = "set --kubelet-dir, or the DaemonSet's volume `kubelet`, to the kubelet's --root-dir";
             anyhow::ensure!(registry.is_dir(), "{} is missing; {fix}", registry.display());
             listen(&registry.join(format!("{DRIVER}.sock")), 0o600)
         });
         match bound.await {
-            Ok(listener) => break listener,
+            Ok(listener) => return listener,
             Err(error) if !std::mem::replace(&mut warned, true) => tracing::warn!("no CSI driver yet: {error:#}"),
             Err(_) => {}
         }
         tokio::time::sleep(RETRY).await;
-    };
-    let router = router(node.to_string(), Volumes::new(&kubelet, &socket));
+    }
+}
+
+async fn serve_connections(listener: &UnixListener, router: &Router) {
     loop {
-        let (stream, service) = (accept(&listener).await, TowerToHyperService::new(router.clone()));
+        let (stream, service) = (accept(listener).await, TowerToHyperService::new(router.clone()));
         tokio::spawn(async move {
             let stream = TokioIo::new(authority::without(stream));
             let http = hyper::server::conn::http2::Builder::new(TokioExecutor::new());
@@ -60,16 +83,20 @@ pub async fn serve(node: Arc<str>, kubelet: PathBuf, socket: PathBuf) {
     }
 }
 
-fn router(node_id: String, volumes: Volumes) -> Router {
+/// `refused` is notified when the kubelet reports that it has not registered the driver.
+fn router(node_id: String, volumes: Volumes, refused: Arc<Notify>) -> Router {
     let (publisher, unpublisher) = (volumes.clone(), volumes);
     let registration = |_: Empty| {
         // With no endpoint, the kubelet calls the driver on this same socket.
         Ok(Registration { kind: "CSIPlugin".into(), name: DRIVER.into(), supported_versions: vec!["1.0.0".into()] })
     };
-    let registered = |status: Registered| {
+    let registered = move |status: Registered| {
         match status.plugin_registered {
             true => tracing::info!("the kubelet has registered the CSI driver {DRIVER}"),
-            false => tracing::warn!("the kubelet did not register the CSI driver, and will retry: {}", status.error),
+            false => {
+                tracing::warn!("the kubelet did not register the CSI driver, so it is asked again: {}", status.error);
+                refused.notify_one();
+            }
         }
         Ok(Empty {})
     };

@@ -280,3 +280,20 @@ fn a_wait_and_its_csi_volume_outlast_a_new_agent_and_an_api_outage() {
     tenant.remove("a");
     eventually("the new agent unmounts what the old one mounted", secs(60), || mounts(&first) == 0);
 }
+
+#[test]
+#[ignore = "slow: run by make test-long"]
+fn an_agent_that_starts_in_an_api_outage_serves_new_pods_after_it() {
+    let lab = Lab::take(spec());
+    let (tenant, node) = (Tenant::new(&lab, "register"), lab.node("n1"));
+    lab.api_server().stop();
+    node.agent().unwrap().signal(Signal::SIGKILL);
+    eventually("the kubelet fails to register the driver", secs(120), || {
+        node.belay_logs("agent").contains("did not register the CSI driver")
+    });
+    lab.api_server().start();
+    lab.await_api();
+    tenant.create(&service());
+    tenant.create(&with(bare_pod("a", "--size 1"), json!({"spec": {"nodeName": "n1"}})));
+    tenant.group(&["a"]);
+}

@@ -45,6 +45,7 @@ check: ## Run the unit, command-line and simulator tests
 test: image check ## Run those, the NIC tests, and each feature end to end (needs root)
 	@scripts/tools guest >/dev/null
 	@scripts/tools lab >/dev/null
+	cargo test --locked --workspace --lib -- --ignored
 	cargo test --locked --workspace --test nic
 	$(E2E)
 

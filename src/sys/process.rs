@@ -119,6 +119,7 @@ mod tests {
     use super::*;
 
     #[test]
+    #[ignore = "needs root: run by make test"]
     fn a_live_peer_is_found_by_either_check() {
         let (ours, _theirs) = UnixStream::pair().unwrap();
         let process = Process::peer_of(ours.as_fd()).unwrap();
@@ -129,6 +130,7 @@ mod tests {
     }
 
     #[test]
+    #[ignore = "needs root: run by make test"]
     fn a_pod_with_its_own_users_may_be_one_user_namespace_down_and_no_further() {
         use std::process::{Command, Stdio};
         for (nested, foreign) in [("", false), ("unshare -Urn", true)] {

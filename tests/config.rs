@@ -115,10 +115,16 @@ fn utf16(text: &str, unit: fn(u16) -> [u8; 2]) -> Vec<u8> {
 }
 
 #[test]
+fn a_comment_in_latin_1_changes_nothing() {
+    let commented = [b"# r\xe9seau\n", CLEAN.as_bytes(), b"# caf\xe9"].concat();
+    assert_eq!(Config::parse(&commented).unwrap(), Config::parse(CLEAN.as_bytes()).unwrap());
+}
+
+#[test]
 fn bytes_that_do_not_decode_are_refused_with_their_line() {
     let marked = utf16(&format!("\u{feff}{}", CLEAN.trim_end()), u16::to_le_bytes);
     let cases = [
-        ([CLEAN.as_bytes(), b"# r\xe9seau\n"].concat(), "line 15: this is neither UTF-8 nor UTF-16"),
+        ([CLEAN.as_bytes(), b"r\xe9seau: 1\n"].concat(), "line 15: this is neither UTF-8 nor UTF-16"),
         (marked[..marked.len() - 1].to_vec(), "line 14: this is neither UTF-8 nor UTF-16"),
         (utf16(CLEAN, u16::to_le_bytes), "UTF-16 with a byte-order mark"),
         (utf16(CLEAN, u16::to_be_bytes), "UTF-16 with a byte-order mark"),

@@ -78,7 +78,7 @@ impl Bench {
             watchdog: SavedWatchdog {
                 state: WatchdogState::Armed,
                 params: None,
-                device: Some("/dog".into()),
+                device: Some("/dev/watchdog".into()),
                 timing: Timing::DEFAULT,
             },
             sets: vec![guardians.clone()],

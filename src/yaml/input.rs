@@ -2,7 +2,9 @@
 
 use std::io::{self, Read};
 
-use super::{Error, Limits};
+use serde_saphyr::granit_parser::Event;
+
+use super::{Error, Limits, events};
 
 /// Reads to the end of `source`, or just far enough for [`decode`] to refuse it.
 pub fn read(source: impl Read, limits: Limits) -> io::Result<Vec<u8>> {
@@ -11,7 +13,7 @@ pub fn read(source: impl Read, limits: Limits) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// Decodes UTF-8, or the encoding that a byte-order mark names.
+/// Decodes UTF-8, or the encoding that a byte-order mark names. Bytes that do not decode may stand only in comments.
 pub fn decode(bytes: &[u8], limits: Limits) -> Result<String, Error> {
     if bytes.len() > limits.file_mib << 20 {
         let message =
@@ -19,9 +21,14 @@ pub fn decode(bytes: &[u8], limits: Limits) -> Result<String, Error> {
         return Err(Error { line: 1, message });
     }
     let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
-    if malformed {
-        let line = text.split('\n').take_while(|line| !line.contains(char::REPLACEMENT_CHARACTER)).count() + 1;
+    if malformed && let Some(line) = first_damage_outside_comments(&text, limits) {
         return Err(Error { line, message: "this is neither UTF-8 nor UTF-16 text; save the file as UTF-8".into() });
     }
     Ok(text.into_owned())
+}
+
+/// The line of the first key or value that lost a character in decoding. A syntax error is left to the caller's parse.
+fn first_damage_outside_comments(text: &str, limits: Limits) -> Option<usize> {
+    let is_damaged = |event: &Event| event.scalar().is_some_and(|(text, _)| text.contains(char::REPLACEMENT_CHARACTER));
+    events(text, limits).map_while(Result::ok).find(|(event, _)| is_damaged(event)).map(|(_, span)| span.start.line())
 }

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::{Read, Write};
-use std::net::{SocketAddr, TcpListener};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
@@ -50,7 +50,7 @@ fn write_kubeconfig(dir: &Path, server: SocketAddr, user: &str) {
 fn start_agent(dir: &Path, server: SocketAddr, log: Stdio) -> Agent {
     write_kubeconfig(dir, server, "first");
     fs::write(dir.join("config.yaml"), "").unwrap();
-    let mut command = belay(&format!("agent --node n1 --listen 127.0.0.1:0 --kubelet-health {server}"));
+    let mut command = belay(&format!("agent --node n1 --listen {} --kubelet-health {server}", health_address(server)));
     for (flag, name) in [
         ("--config", "config.yaml"),
         ("--kubeconfig", "kubeconfig"),
@@ -61,19 +61,24 @@ fn start_agent(dir: &Path, server: SocketAddr, log: Stdio) -> Agent {
         command.arg(flag).arg(dir.join(name));
     }
     let agent = Agent(command.stderr(log).spawn().unwrap());
-    wait_until("the agent answers", || gives_status(dir));
+    wait_until("the agent answers", || is_healthy(server));
     agent
 }
 
-/// The status comes from the task that writes the Lease.
-fn gives_status(dir: &Path) -> bool {
+/// Where the agent listens. The test holds the server's port, so no other test picks this address.
+fn health_address(server: SocketAddr) -> SocketAddr {
+    ([127, 0, 0, 2], server.port()).into()
+}
+
+/// The answer comes from the task that writes the Lease.
+fn is_healthy(server: SocketAddr) -> bool {
     let ask = || {
-        let (mut socket, mut answer) = (UnixStream::connect(dir.join("run/belay.sock"))?, String::new());
+        let (mut socket, mut answer) = (TcpStream::connect(health_address(server))?, String::new());
         socket.set_read_timeout(Some(GIVE_UP))?;
-        socket.write_all(b"GET /v1/status HTTP/1.0\r\n\r\n")?;
+        socket.write_all(b"GET /healthz HTTP/1.0\r\n\r\n")?;
         socket.read_to_string(&mut answer).map(|_| answer)
     };
-    ask().is_ok_and(|answer| answer.contains("\"problems\""))
+    ask().is_ok_and(|answer| answer.ends_with("ok\n"))
 }
 
 fn wait_until(what: &str, holds: impl Fn() -> bool) {
@@ -86,7 +91,7 @@ fn wait_until(what: &str, holds: impl Fn() -> bool) {
 
 /// Starts an agent against a server that gives each connection to `serve`, makes the plugin hang, and lets `provoke`
 /// give the agent cause to run it.
-fn answers_while_the_plugin_sleeps(serve: fn(std::net::TcpStream), provoke: impl Fn(&Path, SocketAddr)) {
+fn answers_while_the_plugin_sleeps(serve: fn(TcpStream), provoke: impl Fn(&Path, SocketAddr)) {
     let (dir, listener) = (tempfile::tempdir().unwrap(), TcpListener::bind("127.0.0.1:0").unwrap());
     let (dir, server) = (dir.path(), listener.local_addr().unwrap());
     std::thread::spawn(move || listener.incoming().flatten().for_each(serve));
@@ -94,7 +99,7 @@ fn answers_while_the_plugin_sleeps(serve: fn(std::net::TcpStream), provoke: impl
     fs::write(dir.join("hang"), "").unwrap();
     provoke(dir, server);
     wait_until("the plugin runs", || dir.join("asleep").exists());
-    assert!(gives_status(dir), "the agent's thread waits for the plugin");
+    assert!(is_healthy(server), "the agent's thread waits for the plugin");
 }
 
 #[test]
@@ -104,7 +109,7 @@ fn a_plugin_that_hangs_when_the_api_server_is_lost_does_not_block_the_agent() {
 
 #[test]
 fn a_plugin_that_hangs_in_a_changed_kubeconfig_does_not_block_the_agent() {
-    let refuse = |mut connection: std::net::TcpStream| {
+    let refuse = |mut connection: TcpStream| {
         let _ = connection.read(&mut [0; 4096]);
         let _ = connection.write_all(b"HTTP/1.1 403 Forbidden\r\nconnection: close\r\ncontent-length: 0\r\n\r\n");
     };
@@ -119,5 +124,5 @@ fn a_log_that_nobody_reads_does_not_block_the_agent() {
     while log.write(b".").is_ok() {}
     log.set_nonblocking(false).unwrap();
     let _agent = start_agent(dir.path(), server.local_addr().unwrap(), OwnedFd::from(log).into());
-    assert!(gives_status(dir.path()));
+    assert!(is_healthy(server.local_addr().unwrap()));
 }

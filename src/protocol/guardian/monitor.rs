@@ -14,12 +14,15 @@ use futures::stream::FuturesUnordered;
 
 use crate::protocol::agent::{API_DEADLINE, Agent};
 use crate::protocol::command::{Report, WardStatus};
-use crate::protocol::ids::{NodeName, Ward};
+use crate::protocol::ids::{NodeName, Session, Ward};
 use crate::protocol::message::FenceRequest;
 use crate::protocol::time::{Backoff, Time};
 use crate::protocol::world::{Base, BudgetApi, LeaseApi, NodeApi, PodApi};
 
 const SWEEP_EVERY: Duration = Duration::from_secs(300);
+/// A ward may arm on a promise of the keeper's previous run, and die before the new run hears it. Its write can land
+/// after the first sweep, until the API server gives up on it. So the second sweep comes this soon.
+const SECOND_SWEEP: Duration = Duration::from_secs(75);
 /// When the Lease of a ward that only probed this guardian is first read.
 const FIRST_READ_AFTER_PROBE: Duration = Duration::from_secs(16);
 
@@ -80,19 +83,20 @@ impl<W: Base + NodeApi + LeaseApi + PodApi + BudgetApi> Agent<W> {
     }
 
     async fn sweep(&self, swept: &RefCell<Vec<NodeName>>) {
-        let (mut last, mut pause) = (None, Backoff::default());
+        let (mut next, mut pause) = (None::<(Session, Time)>, Backoff::default());
         loop {
             self.next_tick().await;
             let Some(report) = self.report() else { continue };
-            let fresh =
-                last.is_some_and(|(session, at)| session == report.session && report.now.since(at) < SWEEP_EVERY);
+            let due = next.filter(|(session, _)| *session == report.session).map(|(_, at)| at);
+            let fresh = due.is_some_and(|at| report.now < at);
             let Some(me) = report.identity.as_ref().filter(|_| !fresh) else { continue };
             let Ok(records) = self.world.ward_leases(&me.uid).await else {
                 self.sleep(pause.next(Duration::from_secs(1), API_DEADLINE * 2)).await;
                 continue;
             };
             swept.borrow_mut().extend(records.iter().filter(|record| record.needs_guardians()).map(|r| r.node.clone()));
-            (last, pause) = (Some((report.session, report.now)), Backoff::default());
+            let wait = if due.is_some() { SWEEP_EVERY } else { SECOND_SWEEP };
+            (next, pause) = (Some((report.session, report.now + wait)), Backoff::default());
         }
     }
 }

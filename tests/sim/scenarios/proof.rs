@@ -10,6 +10,7 @@ scenarios![
     answers_to_an_earlier_query_make_no_proof,
     a_proof_about_an_old_version_of_the_lease_fences_nobody,
     replayed_packets_cost_no_permit_and_keep_no_dead_node_alive,
+    a_ward_that_arms_unheard_after_its_guardian_restarted_is_found_soon,
     a_ward_of_an_unknown_version_is_left_alone,
 ];
 
@@ -95,6 +96,23 @@ fn replayed_packets_cost_no_permit_and_keep_no_dead_node_alive() {
     sim.assert_nobody_fenced();
     sim.inject(Fault::Crash(0, FOREVER));
     sim.wait_for_failover(0, 6 * SEC);
+}
+
+/// The write that says `Armed` is held up until the guardian has restarted and has listed its wards.
+fn a_ward_that_arms_unheard_after_its_guardian_restarted_is_found_soon() {
+    let mut sim = cluster(2, Timing::DEFAULT);
+    (0..2).for_each(|node| sim.inject(Fault::Annotate(node, None, Some("false"))));
+    sim.converge();
+    sim.inject(Fault::Annotate(0, None, None));
+    sim.trap(Moment::Before, Call::WriteOwnLease, 0, 1, ProcessFault::Stall(3 * SEC));
+    sim.wait_for(2 * SEC, |state| state.hosts[0].boot.watchdog.deadline.is_some());
+    sim.inject(Fault::Partition(vec![0], FOREVER));
+    sim.inject(Fault::Keeper(1, ProcessFault::Kill(0)));
+    sim.run_for(2 * SEC);
+    assert_eq!(sim.lease(0), Lease::Unarmed);
+    sim.wait_for(5 * SEC, |state| state.api.record(0).is_some_and(|record| record.state == Lease::Armed));
+    sim.inject(Fault::Crash(0, FOREVER));
+    sim.wait_for_failover(0, 110 * SEC);
 }
 
 fn a_ward_of_an_unknown_version_is_left_alone() {

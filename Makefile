@@ -52,6 +52,7 @@ test: image check ## Run those, the NIC tests, and each feature end to end (need
 test-long: image ## Run the slow end-to-end tests that `test` leaves out, such as the upgrade (needs root)
 	@scripts/tools guest >/dev/null
 	@scripts/tools lab >/dev/null
+	@scripts/tools pytorch >/dev/null
 	@scripts/previous-release >/dev/null
 	$(E2E) --ignored
 
@@ -83,7 +84,7 @@ fuzz: ## Fuzz the packet parser for FOR (60) seconds
 	@cargo fuzz --version >/dev/null 2>&1 || cargo install --locked cargo-fuzz
 	cargo fuzz run packet --sanitizer none --debug-assertions --target-dir target/fuzz -- -max_total_time=$(or $(FOR),60)
 
-lint: ## Check formatting, clippy and the shell scripts
+lint: ## Check formatting, clippy, the shell scripts and the Python
 	@scripts/tools build
 	@scripts/tools lint
 	cargo fmt --all --check
@@ -91,3 +92,4 @@ lint: ## Check formatting, clippy and the shell scripts
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	cargo clippy --locked --workspace --test nic -- -D warnings
 	shellcheck --external-sources .ci/run $(shell grep -rlE '^#(!/bin/(ba)?sh| shellcheck)' scripts tests $(wildcard systemd examples))
+	flake8 --max-line-length 120 tests

@@ -25,9 +25,13 @@ rules:
   - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [list, watch]}
   - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [list, watch]}
   - {apiGroups: [kubeflow.org], resources: [mpijobs], verbs: [list, watch]}
+  # Peers: the generations of `belay run`, and whether a StatefulSet has been whole.
+  - {apiGroups: [belay.dev], resources: [peergroups], verbs: [get, list, watch, create, update]}
+  - {apiGroups: [belay.dev], resources: [peergroupmembers], verbs: [list, watch, create, patch]}
   # This namespace's UID stands for the cluster: in the MACs of plane NICs, and so that no other cluster disarms a node.
   - {apiGroups: [""], resources: [namespaces], resourceNames: [kube-system], verbs: [get]}
   # Readiness: write the gate belay.dev/network-ready, and repair a Ready condition that a partition left False.
+  # Fencing: mark the pods of a fenced node unready, or failed.
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
   # Fencing: report on its own Node; taint a fenced one, and delete its pods.
   - apiGroups: [""]
@@ -57,6 +61,18 @@ rules:
   # The first agent makes the key. RBAC cannot limit `create` to a name.
   - {apiGroups: [""], resources: [secrets], verbs: [create]}
   - {apiGroups: [""], resources: [secrets], resourceNames: [belay-key], verbs: [list, watch]}
+  # Fencing: bind the Role below to a fenced node. RBAC lets only a holder of its rule do that.
+  - {apiGroups: [rbac.authorization.k8s.io], resources: [rolebindings], verbs: [create, delete]}
+  - {apiGroups: [belay.dev], resources: [fences], verbs: [use]}
+---
+# It opens no API. The admission policy asks whether a node has it, to learn that the node is fenced.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: belay-fenced-node
+  namespace: belay-system
+rules:
+  - {apiGroups: [belay.dev], resources: [fences], verbs: [use]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

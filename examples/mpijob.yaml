@@ -1,5 +1,5 @@
 # Two workers, and a launcher that waits for them. mpi-operator makes the Service.
-# With an MPI image, the workers run sshd and the launcher runs: mpirun --hostfile /etc/peers/hostfile PROGRAM
+# With an MPI image, the workers run sshd and the launcher runs the mpirun command in docs/launchers.md.
 apiVersion: kubeflow.org/v2beta1
 kind: MPIJob
 metadata:

@@ -19,6 +19,7 @@ mod node;
 pub mod peers;
 pub mod protocol;
 mod readiness;
+mod run;
 mod socket;
 pub mod status;
 pub mod sys;

@@ -93,4 +93,4 @@ groups:
         labels: {severity: info}
         annotations:
           summary: "Pods on {{ $labels.instance }} have waited for their peers for half an hour"
-          description: "`belay status` there says what they wait for."
+          description: "`belay groups -A` says what they wait for."

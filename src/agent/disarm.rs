@@ -71,7 +71,9 @@ async fn disarm_as(
     let cluster = Cluster::connect(options.kubeconfig.as_deref()).await?;
     let (own_node, host) = (cluster.watch_node(&name), cluster.host());
     let (config, kubelet) = (watch::channel(Arc::default()).1, kubelet::watch(options.kubelet_health));
-    let (fencing, status) = Fencing::new(name.into(), cluster, config, own_node.subscribe(), kubelet, &options.paths)?;
+    let csi = watch::channel(Err("the agent is stopping".into())).1;
+    let (fencing, status) =
+        Fencing::new(name.into(), cluster, config, own_node.subscribe(), kubelet, csi, &options.paths)?;
     started(status, host);
     Ok(fencing.run(async {}).await)
 }

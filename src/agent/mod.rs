@@ -89,26 +89,29 @@ async fn serve(
     let (config_errors, config_error) = watch::channel(None);
     let own_node = cluster.watch_node(&name);
     let kubelet = node::kubelet::watch(options.kubelet_health);
+    let (csi_states, csi_state) = watch::channel(Err("the agent is starting".into()));
     let (fencing, fencing_status) = Fencing::new(
         name.clone(),
         cluster.clone(),
         config.clone(),
         own_node.subscribe(),
         kubelet.clone(),
+        csi_state,
         &options.paths,
     )?;
     let listener = status::http::bind(options.listen).await;
     let listener = listener.with_context(|| format!("cannot listen on {} (--listen)", options.listen))?;
 
     let pods = LocalPods::watch(&cluster, name.clone(), workloads::annotations());
-    let peers = Peers::start(cluster.clone(), config.clone(), pods.clone());
+    let events = EventRecorder { cluster: cluster.clone(), node: name.clone() };
+    let peers = Peers::start(events.clone(), config.clone(), pods.clone());
+    tokio::spawn(peers.clone().refresh_files(options.kubelet_dir.clone()));
     let status = StatusSource { fencing: fencing_status.clone(), groups: peers.groups() };
     tokio::spawn(status::http::serve(listener, status.clone()));
     tokio::spawn(systemd::report(fencing_status, cluster.host(), options.settle_timeout));
-    tokio::spawn(csi::serve(name.clone(), options.kubelet_dir.clone(), options.socket.clone()));
+    tokio::spawn(csi::serve(name.clone(), options.kubelet_dir.clone(), options.socket.clone(), csi_states));
     tokio::spawn(config::reload::follow(options.config.clone(), configs, config_errors));
 
-    let events = EventRecorder { cluster, node: name.clone() };
     let (found_links, links) = watch::channel(None);
     tokio::spawn(node::links::follow(config.clone(), found_links));
     tokio::spawn(readiness::conditions::publish(

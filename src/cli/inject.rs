@@ -1,4 +1,4 @@
-//! `belay inject`: prints a manifest with the `belay wait` init container and its volumes added.
+//! `belay inject`: prints a manifest with `belay wait` or `belay run` added.
 
 use std::fs::File;
 use std::io::Read;
@@ -10,7 +10,7 @@ use anyhow::{Context, anyhow};
 
 use super::group::{BarrierArgs, SelectionArgs, emit, log};
 use crate::csi;
-use crate::inject::{self, Injection};
+use crate::inject::{self, Injection, Method};
 use crate::socket::DEFAULT_SOCKET;
 use crate::yaml::{self, Limits};
 
@@ -19,7 +19,19 @@ pub struct Args {
     /// The manifest, in YAML or JSON, with any number of documents; - reads standard input
     #[arg(long, short, value_name = "FILE")]
     filename: PathBuf,
-    /// Belay's image [default: the one that daemonset/ named when this was built]
+    /// Run the container's command under `belay run`, in place of an init container that waits
+    #[arg(long)]
+    run: bool,
+    /// With --run: the container that runs the job; repeat it if templates differ [default: the first]
+    #[arg(long = "container", value_name = "NAME", requires = "run")]
+    containers: Vec<String>,
+    /// With --run: how often the group starts again after a program's own failure [default: 6]
+    #[arg(long, value_name = "N", requires = "run")]
+    max_restarts: Option<u32>,
+    /// With --run: how long a program may take to end in a restart [default: 10s, or 1s after a lost node]
+    #[arg(long, value_name = "DURATION", requires = "run", value_parser = humantime::parse_duration)]
+    stop_timeout: Option<Duration>,
+    /// Belay's image, for the init container [default: the one that daemonset/ named when this was built]
     #[arg(long, value_name = "IMAGE", env = "BELAY_IMAGE")]
     image: Option<String>,
     /// Where every container finds peers.json, the hostfiles and env
@@ -29,7 +41,7 @@ pub struct Args {
     selection: SelectionArgs,
     #[command(flatten)]
     barrier: BarrierArgs,
-    /// How long the init container waits; 0 is for ever [default: 10m]
+    /// How long a pod waits for its group [default: for ever]
     #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
     timeout: Option<Duration>,
 }
@@ -37,8 +49,14 @@ pub struct Args {
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     args.barrier.request(&args.selection).validate()?;
     anyhow::ensure!(args.out.starts_with('/'), "--out must be an absolute path, not {:?}", args.out);
+    let method = match args.run {
+        true => Method::Run { containers: args.containers.clone(), attribute: (csi::CONTENT, csi::PROGRAM) },
+        false => Method::Wait {
+            image: args.image.clone().or_else(inject::default_image).context("pass --image, with Belay's image")?,
+        },
+    };
     let injection = Injection {
-        image: args.image.clone().or_else(inject::default_image).context("pass --image, with Belay's image")?,
+        method,
         flags: flags(&args),
         out: args.out,
         driver: csi::DRIVER,
@@ -61,10 +79,11 @@ fn read(source: impl Read) -> anyhow::Result<String> {
     Ok(yaml::decode(&yaml::read(source, Limits::MANIFEST)?, Limits::MANIFEST)?)
 }
 
-/// The flags that go on to `belay wait`.
+/// The flags that go on to `belay wait` or `belay run`.
 fn flags(args: &Args) -> Vec<String> {
     let request = args.barrier.request(&args.selection);
     let number = |value: Option<u32>| value.map(|value| value.to_string());
+    let span = |value: Option<Duration>| value.map(|value| humantime::format_duration(value).to_string());
     let planes = request.planes.into_iter().map(|plane| ("--plane", Some(plane)));
     let others = [
         ("--service", request.service),
@@ -73,7 +92,9 @@ fn flags(args: &Args) -> Vec<String> {
         ("--selector", request.selector),
         ("--min", number(request.min)),
         ("--slots", number(args.selection.slots)),
-        ("--timeout", args.timeout.map(|timeout| humantime::format_duration(timeout).to_string())),
+        ("--timeout", span(args.timeout)),
+        ("--max-restarts", number(args.max_restarts)),
+        ("--stop-timeout", span(args.stop_timeout)),
     ];
     let pairs = planes.chain(others).filter_map(|(flag, value)| Some([flag.to_owned(), value?]));
     pairs.flatten().chain(request.no_barrier.then(|| "--no-barrier".into())).collect()

@@ -5,10 +5,12 @@ mod check;
 mod completions;
 mod fence;
 mod group;
+mod groups;
 mod inject;
 mod nodes;
 mod output;
 mod peers;
+mod run;
 mod status;
 mod wait;
 
@@ -22,7 +24,7 @@ use clap::{Parser, Subcommand};
     name = "belay",
     version,
     after_help = "Exit codes: 0 on success, 1 on a failure, 2 on bad usage. \
-    The --help of status, nodes and check adds to that."
+    The --help of run, status, nodes and check adds to that."
 )]
 struct Cli {
     #[command(subcommand)]
@@ -34,9 +36,13 @@ enum Command {
     /// Run the node agent
     Agent(agent::Args),
     /// In an init container: configure the pod's planes, and wait for its whole group
-    Wait(wait::Args),
+    Wait(group::WaitArgs),
+    /// As a container's command: run a program, and start it again with its whole group after a failure
+    Run(run::Args),
     /// In a pod: show its live peers, once or at every change
     Peers(peers::Args),
+    /// Show the groups of pods: who is present, their restarts, and what they wait for
+    Groups(groups::Args),
     /// On a node: show its heartbeats, guardians, permit and groups
     Status(status::Args),
     /// Show which nodes are armed, and which could not be failed over now
@@ -45,7 +51,7 @@ enum Command {
     Fence(fence::Args),
     /// Test a config, and this node against it
     Check(check::Args),
-    /// Print a manifest with the `belay wait` init container and its volumes added
+    /// Print a manifest with `belay wait` or `belay run` added
     Inject(inject::Args),
     /// Print a shell's completion script
     Completions(completions::Args),
@@ -69,6 +75,8 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         match command {
             Command::Agent(args) => agent::run(args).await,
             Command::Wait(args) => wait::run(args).await,
+            Command::Run(args) => run::run(args).await,
+            Command::Groups(args) => groups::run(args).await,
             Command::Peers(args) => peers::run(args).await,
             Command::Status(args) => status::run(args).await,
             Command::Nodes(args) => nodes::run(args).await,

@@ -1,44 +1,25 @@
 //! `belay wait`: configures the pod's planes, and returns when its whole group is there.
 
-use std::io::Write;
-use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::Duration;
 
-use super::group::{BarrierArgs, GroupArgs, log, stopped};
+use super::group::{WaitArgs, log, stopped};
+use crate::peers::folder::Refresh;
 use crate::socket::SocketRoute;
 
-#[derive(clap::Args)]
-pub struct Args {
-    #[command(flatten)]
-    group: GroupArgs,
-    #[command(flatten)]
-    barrier: BarrierArgs,
-    /// Fail after this long, such as 90s or 1h; 0 waits for ever
-    #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = humantime::parse_duration)]
-    timeout: Duration,
-    /// Where the cause of a failure also goes, if the file exists
-    #[arg(long, value_name = "FILE", default_value = "/dev/termination-log")]
-    termination_log: PathBuf,
+pub async fn run(args: WaitArgs) -> anyhow::Result<ExitCode> {
+    wait(&args).await.map(|()| ExitCode::SUCCESS).inspect_err(|error| args.record_failure(&format!("{error:#}")))
 }
 
-pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
-    wait(&args).await.map(|()| ExitCode::SUCCESS).inspect_err(|error| {
-        let file = std::fs::File::options().write(true).truncate(true).open(&args.termination_log);
-        // The cause still goes to standard error.
-        let _ = file.and_then(|mut file| writeln!(file, "{error:#}"));
-    })
-}
-
-async fn wait(args: &Args) -> anyhow::Result<()> {
-    let request = args.barrier.request(&args.group.selection);
-    let mut tables = args.group.open(request, SocketRoute::Wait)?;
+async fn wait(args: &WaitArgs) -> anyhow::Result<()> {
+    let request = args.request();
+    let mut call = args.group.open(request.clone(), SocketRoute::Wait)?;
     let table = tokio::select! {
         biased;
-        signal = stopped() => return signal.and(Err(anyhow::anyhow!("stopped while waiting: {}", tables.latest()))),
-        table = tables.next(args.timeout) => table?,
+        signal = stopped() => return signal.and(Err(anyhow::anyhow!("stopped while waiting: {}", call.latest()))),
+        table = call.table(args.timeout) => table?,
     };
-    args.group.output(&table)?;
+    args.group.output(&table, &request)?;
+    args.group.out.as_deref().map(|folder| Refresh::ask(folder, request, args.group.selection.slots)).transpose()?;
     let rank = table.rank.map_or("no rank".into(), |rank| format!("rank {rank}"));
     log(&format!("released: {} of {} in {}; this pod has {rank}", table.peers.len(), table.size, table.group));
     Ok(())

@@ -12,6 +12,9 @@ mod leases;
 pub mod node_list;
 pub mod nodes;
 pub mod owners;
+mod pages;
+pub mod peer_groups;
+mod pod_access;
 pub mod pods;
 pub mod readiness;
 mod secret;
@@ -86,6 +89,11 @@ impl Cluster {
     /// The API server's name or address.
     pub fn host(&self) -> String {
         self.0.connection().config.cluster_url.host().unwrap_or_default().into()
+    }
+
+    /// The namespace that the credentials' context names.
+    pub fn default_namespace(&self) -> String {
+        self.0.connection().config.default_namespace.clone()
     }
 
     fn client(&self) -> kube::Client {

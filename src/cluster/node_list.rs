@@ -1,23 +1,20 @@
 //! Every Node with its Lease, for commands that an operator runs. No agent reads this much.
 
 use std::collections::BTreeMap;
-use std::fmt::Debug;
 use std::net::IpAddr;
 use std::time::{Duration, SystemTime};
 
 use ipnet::IpNet;
 use k8s_openapi::api::core::v1 as core;
-use kube::api::ListParams;
 use kube::{Api, ResourceExt};
-use serde::de::DeserializeOwned;
 
 use super::conditions::Condition;
+use super::pages::Paging;
 use super::{ApiError, Cluster, leases, nodes};
 use crate::protocol::node::Node;
 use crate::protocol::record::Lease;
 
-const PAGE: u32 = 250;
-const PAGE_DEADLINE: Duration = Duration::from_secs(20);
+const PAGING: Paging = Paging { size: 250, deadline: Duration::from_secs(20) };
 
 /// A node of the cluster.
 #[derive(Clone, Debug)]
@@ -37,10 +34,10 @@ pub struct ListedNode {
 impl Cluster {
     /// Every node, in the order of their names.
     pub async fn node_list(&self) -> Result<Vec<ListedNode>, ApiError> {
-        let mut members = self.pages("Nodes", self.nodes(), member).await?;
-        let leases = self.pages("Leases", self.leases(), |lease| {
+        let mut members = self.pages("Nodes", self.nodes(), PAGING, |node| Some(member(node))).await?;
+        let leases = self.pages("Leases", self.leases(), PAGING, |lease| {
             let renewed = lease.spec.as_ref().and_then(|spec| Some(SystemTime::from(spec.renew_time.as_ref()?.0)));
-            (lease.name_any(), (Some(leases::from_k8s(&lease)), renewed))
+            Some((lease.name_any(), (Some(leases::from_k8s(&lease)), renewed)))
         });
         let mut leases = BTreeMap::from_iter(leases.await?);
         for member in &mut members {
@@ -56,23 +53,6 @@ impl Cluster {
         let service = self.call("read Service kubernetes".into(), api.get("kubernetes")).await?;
         let ips = service.spec.and_then(|spec| spec.cluster_ips).unwrap_or_default();
         Ok(ips.iter().filter_map(|ip| ip.parse().ok()).collect())
-    }
-
-    async fn pages<K: Clone + DeserializeOwned + Debug, T>(
-        &self,
-        what: &str,
-        api: Api<K>,
-        from_k8s: impl Fn(K) -> T,
-    ) -> Result<Vec<T>, ApiError> {
-        let (mut params, mut all) = (ListParams::default().limit(PAGE), Vec::new());
-        loop {
-            let page = self.call_within(PAGE_DEADLINE, format!("list {what}"), api.list(&params)).await?;
-            all.extend(page.items.into_iter().map(&from_k8s));
-            match page.metadata.continue_.filter(|token| !token.is_empty()) {
-                Some(token) => params = params.continue_token(&token),
-                None => return Ok(all),
-            }
-        }
     }
 }
 

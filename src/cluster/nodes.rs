@@ -15,7 +15,7 @@ use super::conditions::Condition;
 use super::{ApiError, Cluster, Watched, optional, version_of};
 use crate::protocol::VERSION;
 use crate::protocol::ids::{BootId, NodeName};
-use crate::protocol::node::{Edit, NO_EXECUTE, NODE_SHUTDOWN, Node, OUT_OF_SERVICE, Taint};
+use crate::protocol::node::{Edit, FENCED_TAINT, NO_EXECUTE, NO_SCHEDULE, NODE_SHUTDOWN, Node, OUT_OF_SERVICE, Taint};
 
 /// The annotation in which Belay says whether the node is armed.
 pub const FENCING: &str = "belay.dev/fencing";
@@ -85,12 +85,15 @@ impl Cluster {
 
     /// Changes a Node by compare-and-swap on the version given.
     pub async fn edit_node(&self, node: &Node, edit: Edit) -> Result<(), ApiError> {
+        let current = async || self.get_node(node.name.as_str()).await.map(Option::unwrap_or_default);
         let mut patch = match edit {
             Edit::SetBootId(boot) => json!({"metadata": {"annotations": {BOOT_ID: boot}}}),
             Edit::DropRequest => json!({"metadata": {"annotations": {FENCE_REQUEST: null}}}),
             // Taints are one list, which a patch replaces whole. If it has changed since `node`, the swap fails.
-            Edit::Taint(boot) => tainted(&self.get_node(node.name.as_str()).await?.unwrap_or_default(), Some(boot)),
-            Edit::Untaint => tainted(&self.get_node(node.name.as_str()).await?.unwrap_or_default(), None),
+            Edit::Taint(boot) => tainted(&current().await?, Some(boot)),
+            Edit::Untaint => tainted(&current().await?, None),
+            Edit::NoSchedule(boot) => unschedulable(&current().await?, Some(boot)),
+            Edit::AllowScheduling => unschedulable(&current().await?, None),
         };
         patch["metadata"]["uid"] = (*node.version.uid).into();
         patch["metadata"]["resourceVersion"] = (*node.version.revision).into();
@@ -110,10 +113,11 @@ impl Cluster {
     }
 }
 
-/// The patch that gives `node` Belay's taint for `boot`, or none, and keeps every other taint.
+/// The patch that gives `node` Belay's taint for `boot`, or none, in place of [`FENCED_TAINT`] too. It keeps every other.
 fn tainted(node: &k8s::Node, boot: Option<BootId>) -> Value {
     let old = mark(node);
-    let mut taints: Vec<_> = taints(node).filter(|taint| !is_marked(taint, old.as_ref())).cloned().collect();
+    let is_ours = |taint: &k8s::Taint| is_marked(taint, old.as_ref()) || is_no_schedule(taint);
+    let mut taints: Vec<_> = taints(node).filter(|taint| !is_ours(taint)).cloned().collect();
     let Some(boot) = boot else {
         return json!({"metadata": {"annotations": {TAINT_ANNOTATION: null}}, "spec": {"taints": taints}});
     };
@@ -123,6 +127,19 @@ fn tainted(node: &k8s::Node, boot: Option<BootId>) -> Value {
     taints.push(k8s::Taint { key, value, effect, time_added: Some(time_added.clone()) });
     let annotations = json!({TAINT_ANNOTATION: json!(TaintAnnotation { version: VERSION, boot, time_added }).to_string(), FENCING: "fenced"});
     json!({"metadata": {"annotations": annotations}, "spec": {"taints": taints}})
+}
+
+/// The patch that gives `node` the taint [`FENCED_TAINT`] for `boot`, or none, and keeps every other taint.
+fn unschedulable(node: &k8s::Node, boot: Option<BootId>) -> Value {
+    let mut taints: Vec<_> = taints(node).filter(|taint| !is_no_schedule(taint)).cloned().collect();
+    let Some(boot) = boot else { return json!({"spec": {"taints": taints}}) };
+    let (key, value, effect) = (FENCED_TAINT.into(), Some(boot.to_string()), NO_SCHEDULE.into());
+    taints.push(k8s::Taint { key, value, effect, time_added: None });
+    json!({"metadata": {"annotations": {FENCING: "fenced"}}, "spec": {"taints": taints}})
+}
+
+fn is_no_schedule(taint: &k8s::Taint) -> bool {
+    taint.key == FENCED_TAINT && taint.effect == NO_SCHEDULE
 }
 
 fn taints(node: &k8s::Node) -> impl Iterator<Item = &k8s::Taint> {
@@ -186,6 +203,9 @@ pub(super) fn from_k8s(node: &k8s::Node) -> Node {
         mode: annotation("fencing/mode").map(Into::into),
         enabled: annotation("fencing/enabled").map(Into::into),
         fence_request: annotation(FENCE_REQUEST).map(Into::into),
+        no_schedule: taints(node)
+            .find(|it| is_no_schedule(it))
+            .map(|it| it.value.as_deref().unwrap_or_default().into()),
         taint: match taints(node).find(|taint| is_out_of_service(taint)) {
             Some(taint) if !is_marked(taint, mark.as_ref()) => Taint::Foreign,
             Some(_) => mark.map_or(Taint::Foreign, |mark| Taint::Ours(mark.boot)),
@@ -208,6 +228,16 @@ mod tests {
         let fenced = node(tainted(&node(json!({"spec": {"taints": others}})), Some("b1".into())));
         assert_eq!(from_k8s(&fenced).taint, Taint::Ours("b1".into()));
         assert_eq!(tainted(&fenced, None)["spec"]["taints"], others);
+    }
+
+    #[test]
+    fn the_no_schedule_taint_is_added_and_removed_beside_others() {
+        let others = json!([{"key": "gpu", "effect": "NoSchedule"}]);
+        let fenced = node(unschedulable(&node(json!({"spec": {"taints": others}})), Some("b1".into())));
+        assert_eq!((from_k8s(&fenced).no_schedule, from_k8s(&fenced).taint), (Some("b1".into()), Taint::Absent));
+        assert_eq!(own(&fenced).fencing.as_deref(), Some("fenced"));
+        assert_eq!(unschedulable(&fenced, None)["spec"]["taints"], others);
+        assert_eq!(from_k8s(&node(tainted(&fenced, Some("b1".into())))).no_schedule, None);
     }
 
     #[test]

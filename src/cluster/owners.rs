@@ -5,6 +5,7 @@ use kube::Api;
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
 use kube::runtime::watcher;
 
+use super::pods::Pod;
 use super::{Cluster, Watched};
 
 /// The owner reference that controls an object.
@@ -49,12 +50,36 @@ impl Controller {
         let owner = meta.owner_references.iter().flatten().find(|owner| owner.controller == Some(true))?.clone();
         Some(Self { api_version: owner.api_version, kind: owner.kind, name: owner.name, uid: owner.uid })
     }
+
+    /// A reference to `pod` itself.
+    pub fn for_pod(pod: &Pod) -> Self {
+        Self { api_version: "v1".into(), kind: "Pod".into(), name: pod.name.clone(), uid: pod.uid.clone() }
+    }
 }
 
 impl ResourceType {
     /// Whether an object with this `apiVersion` and `kind` is of this type, in any version.
     pub fn matches(self, api_version: &str, kind: &str) -> bool {
         kind == self.kind && api_version.split_once('/').map_or("", |(group, _)| group) == self.group
+    }
+
+    /// A reference to one object of this type.
+    pub fn reference(self, name: &str, uid: &str) -> Controller {
+        Controller {
+            api_version: self.resource().api_version,
+            kind: self.kind.into(),
+            name: name.into(),
+            uid: uid.into(),
+        }
+    }
+
+    pub(super) fn resource(self) -> ApiResource {
+        ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(self.group, self.version, self.kind), self.plural)
+    }
+
+    pub(super) fn api_in(self, namespace: &str) -> impl Fn(kube::Client) -> Api<DynamicObject> + use<> {
+        let (resource, namespace) = (self.resource(), namespace.to_owned());
+        move |client| Api::namespaced_with(client, &namespace, &resource)
     }
 }
 
@@ -67,11 +92,8 @@ impl Cluster {
         name: &str,
         from_k8s: impl Fn(Owner) -> T + Send + Sync + 'static,
     ) -> Watched<T> {
-        let gvk = GroupVersionKind::gvk(kind.group, kind.version, kind.kind);
-        let (resource, namespace) = (ApiResource::from_gvk_with_plural(&gvk, kind.plural), namespace.to_owned());
         let selector = watcher::Config::default().fields(&format!("metadata.name={name}"));
-        let api = move |client| Api::namespaced_with(client, &namespace, &resource);
-        self.watch(api, selector, move |object: DynamicObject| {
+        self.watch(kind.api_in(namespace), selector, move |object: DynamicObject| {
             let controller = Controller::of(&object.metadata);
             Some(from_k8s(Owner { uid: object.metadata.uid.unwrap_or_default(), controller, body: object.data }))
         })

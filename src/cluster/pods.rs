@@ -9,9 +9,12 @@ use kube::api::{Patch, PatchParams};
 use kube::runtime::watcher;
 
 use super::owners::Controller;
+use super::pages::Paging;
 use super::readiness::PodReadiness;
-use super::{ApiError, Cluster, Watched};
+use super::{ApiError, Cluster, Watched, optional};
 
+/// The annotation in which an agent records that a pod has joined a group.
+pub const MEMBER_ANNOTATION: &str = "belay.dev/member";
 /// Pods in one page of a list. A page is parsed without a pause, on the thread that also renews the Lease.
 const PAGE: u32 = 100;
 
@@ -46,6 +49,12 @@ pub struct Pod {
     pub restarts_always: bool,
     /// Whether it is being deleted.
     pub terminating: bool,
+    /// When the grace period of its deletion ends, in seconds by the API server's clock.
+    pub grace_ends: Option<i64>,
+    /// The message of its `DisruptionTarget` condition, which says who is ending it.
+    pub disruption: Option<String>,
+    /// Whether a container must pass a probe before the pod is Ready.
+    pub probed: bool,
     /// How far it has come.
     pub stage: Stage,
     /// Whether it is ready, and what that rests on.
@@ -111,6 +120,19 @@ impl Cluster {
         )
     }
 
+    /// The pods of one namespace, or of all, for which `keep` holds.
+    pub async fn list_pods(&self, namespace: Option<&str>, keep: impl Fn(&Pod) -> bool) -> Result<Vec<Pod>, ApiError> {
+        let api =
+            namespace.map_or_else(|| Api::<core::Pod>::all(self.client()), |it| Api::namespaced(self.client(), it));
+        self.pages("pods", api, Paging::of(PAGE), |pod| Some(Pod::from(pod)).filter(&keep)).await
+    }
+
+    /// Reads the pod that has this name, past any watch.
+    pub async fn pod(&self, namespace: &str, name: &str) -> Result<Option<Pod>, ApiError> {
+        let pods = Api::<core::Pod>::namespaced(self.client(), namespace);
+        Ok(optional(self.call(format!("get pod {namespace}/{name}"), pods.get(name)).await)?.map(Pod::from))
+    }
+
     /// Sets one annotation on `pod`, and never on a later pod of the same name.
     pub async fn annotate_pod(&self, pod: &Pod, key: &str, value: &str) -> Result<(), ApiError> {
         let pods = Api::<core::Pod>::namespaced(self.client(), &pod.namespace);
@@ -131,7 +153,12 @@ impl Pod {
 impl From<core::Pod> for Pod {
     fn from(pod: core::Pod) -> Self {
         let (meta, spec, status) = (pod.metadata, pod.spec.unwrap_or_default(), pod.status.unwrap_or_default());
+        let mut conditions = status.conditions.iter().flatten();
+        let disruption = conditions.find(|it| it.type_ == "DisruptionTarget" && it.status == "True");
+        let mut containers = spec.containers.iter().chain(spec.init_containers.iter().flatten());
         Self {
+            disruption: disruption.and_then(|it| it.message.clone()),
+            probed: containers.any(|it| it.readiness_probe.is_some() || it.startup_probe.is_some()),
             stage: stage(&spec, &status),
             readiness: PodReadiness::of(&spec, &status),
             controller: Controller::of(&meta),
@@ -148,6 +175,7 @@ impl From<core::Pod> for Pod {
             user_namespace: spec.host_users == Some(false),
             restarts_always: spec.restart_policy.as_deref() == Some("Always") && spec.active_deadline_seconds.is_none(),
             terminating: meta.deletion_timestamp.is_some(),
+            grace_ends: meta.deletion_timestamp.map(|time| time.0.as_second()),
         }
     }
 }

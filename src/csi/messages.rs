@@ -48,6 +48,9 @@ pub struct Publish {
     pub target_path: String,
     #[prost(bool, tag = "6")]
     pub readonly: bool,
+    /// The volume's `volumeAttributes`, among others.
+    #[prost(map = "string, string", tag = "8")]
+    pub volume_context: std::collections::HashMap<String, String>,
 }
 
 /// `csi.v1.NodeUnpublishVolumeRequest`.

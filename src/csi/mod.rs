@@ -1,4 +1,4 @@
-//! The CSI node driver `csi.belay.dev`, which brings the socket's folder into pods that may not use hostPath.
+//! The CSI node driver `csi.belay.dev`, which brings the socket's folder and `belay` itself into any pod.
 //!
 //! One socket in the kubelet's `plugins_registry` serves both the registration and the driver, so no sidecar is needed.
 
@@ -15,7 +15,7 @@ use axum::routing::{MethodRouter, post};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::service::TowerToHyperService;
 use tokio::net::UnixListener;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 use tonic::Status;
 
 use self::messages::{Empty, NodeInfo, PluginInfo, Publish, Registered, Registration, Unpublish};
@@ -25,6 +25,10 @@ use crate::sys::unix_listener::{accept, listen};
 
 /// The driver's name in a pod's `csi` volume.
 pub const DRIVER: &str = "csi.belay.dev";
+/// The key in `volumeAttributes` that chooses what a volume holds, if not the socket.
+pub const CONTENT: &str = "content";
+/// Its value for a volume that holds `belay`.
+pub const PROGRAM: &str = "program";
 /// The kubelet's `--root-dir` unless it was told otherwise.
 pub const DEFAULT_KUBELET_DIR: &str = "/var/lib/kubelet";
 /// The pause between looks for a kubelet that has not started yet.
@@ -34,12 +38,14 @@ const REGISTER_AGAIN: Duration = Duration::from_secs(10);
 
 /// Serves the kubelet whose root folder is `kubelet` until the agent ends. Each volume shows the folder of `socket`.
 ///
-/// It never fails: the rest of the agent must run without it, and may start before the kubelet has.
-pub async fn serve(node: Arc<str>, kubelet: PathBuf, socket: PathBuf) {
+/// It never fails: the rest of the agent must run without it, and may start before the kubelet has. `state` is told
+/// when the kubelet has registered the driver, or why it has not.
+pub async fn serve(node: Arc<str>, kubelet: PathBuf, socket: PathBuf, state: watch::Sender<Result<(), String>>) {
     let (registry, refused) = (kubelet.join("plugins_registry"), Arc::new(Notify::new()));
-    let router = router(node.to_string(), Volumes::new(&kubelet, &socket), refused.clone());
+    let router = router(node.to_string(), Volumes::new(&kubelet, &socket), refused.clone(), state.clone());
     loop {
-        let listener = bind(&registry).await;
+        let listener = bind(&registry, &state).await;
+        state.send_modify(|state| *state = Err(format!("no kubelet has found the driver in {}", registry.display())));
         // A kubelet that could not register the driver, as when its API server is away, tries again only for a new socket.
         let rebind = async {
             refused.notified().await;
@@ -52,7 +58,7 @@ pub async fn serve(node: Arc<str>, kubelet: PathBuf, socket: PathBuf) {
     }
 }
 
-async fn bind(registry: &Path) -> UnixListener {
+async fn bind(registry: &Path, state: &watch::Sender<Result<(), String>>) -> UnixListener {
     let mut warned = false;
     loop {
         let registry = registry.to_owned();
@@ -63,7 +69,10 @@ async fn bind(registry: &Path) -> UnixListener {
         });
         match bound.await {
             Ok(listener) => return listener,
-            Err(error) if !std::mem::replace(&mut warned, true) => tracing::warn!("no CSI driver yet: {error:#}"),
+            Err(error) if !std::mem::replace(&mut warned, true) => {
+                tracing::warn!("no CSI driver yet: {error:#}");
+                state.send_modify(|state| *state = Err(format!("{error:#}")));
+            }
             Err(_) => {}
         }
         tokio::time::sleep(RETRY).await;
@@ -84,13 +93,15 @@ async fn serve_connections(listener: &UnixListener, router: &Router) {
 }
 
 /// `refused` is notified when the kubelet reports that it has not registered the driver.
-fn router(node_id: String, volumes: Volumes, refused: Arc<Notify>) -> Router {
+fn router(node_id: String, volumes: Volumes, refused: Arc<Notify>, state: watch::Sender<Result<(), String>>) -> Router {
     let (publisher, unpublisher) = (volumes.clone(), volumes);
     let registration = |_: Empty| {
         // With no endpoint, the kubelet calls the driver on this same socket.
         Ok(Registration { kind: "CSIPlugin".into(), name: DRIVER.into(), supported_versions: vec!["1.0.0".into()] })
     };
     let registered = move |status: Registered| {
+        let refusal = || format!("the kubelet refused it: {}", status.error);
+        state.send_modify(|state| *state = status.plugin_registered.then_some(()).ok_or_else(refusal));
         match status.plugin_registered {
             true => tracing::info!("the kubelet has registered the CSI driver {DRIVER}"),
             false => {

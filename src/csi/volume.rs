@@ -1,25 +1,31 @@
-//! Mounts the socket's folder where the kubelet asks. The kernel holds all the state, so an agent restart loses none.
+//! Mounts the socket's folder, or one that holds `belay`, where the kubelet asks. The kernel holds all the state, so an
+//! agent restart loses none.
 
+use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use nix::errno::Errno;
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use tonic::Status;
 
-use super::DRIVER;
 use super::messages::Publish;
+use super::{CONTENT, DRIVER, PROGRAM};
 
 #[derive(Clone, Debug)]
 pub struct Volumes {
     kubelet: PathBuf,
-    source: PathBuf,
+    socket_folder: PathBuf,
+    /// Whether this agent has replaced the copy of `belay` that an earlier one left.
+    copied: Arc<Mutex<bool>>,
 }
 
 impl Volumes {
     pub fn new(kubelet: &Path, socket: &Path) -> Self {
-        Self { kubelet: kubelet.to_owned(), source: socket.parent().unwrap_or(socket).to_owned() }
+        let socket_folder = socket.parent().unwrap_or(socket).to_owned();
+        Self { kubelet: kubelet.to_owned(), socket_folder, copied: Arc::default() }
     }
 
     /// Safe to repeat.
@@ -30,11 +36,20 @@ impl Volumes {
             return Err(Status::invalid_argument(format!("a {DRIVER} volume must have readOnly: true")));
         }
         let target = self.target(&request.target_path)?;
+        let folder = match request.volume_context.get(CONTENT).map(String::as_str) {
+            None => self.socket_folder.clone(),
+            Some(PROGRAM) => {
+                self.program_folder().map_err(|it| Status::internal(format!("cannot copy belay: {it}")))?
+            }
+            Some(other) => {
+                return Err(Status::invalid_argument(format!("{CONTENT} may be only {PROGRAM}, not {other:?}")));
+            }
+        };
         let bind = || {
-            std::fs::create_dir_all(&target)?;
-            let (source, there) = (self.source.metadata()?, target.metadata()?);
+            fs::create_dir_all(&target)?;
+            let (source, there) = (folder.metadata()?, target.metadata()?);
             if (source.dev(), source.ino()) != (there.dev(), there.ino()) {
-                mount(Some(&self.source), &target, None::<&str>, MsFlags::MS_BIND, None::<&str>)?;
+                mount(Some(&folder), &target, None::<&str>, MsFlags::MS_BIND, None::<&str>)?;
             }
             io::Result::Ok(())
         };
@@ -47,7 +62,7 @@ impl Volumes {
         let unbind = || loop {
             match umount2(&target, MntFlags::MNT_DETACH | MntFlags::UMOUNT_NOFOLLOW) {
                 Ok(()) => {}
-                Err(Errno::EINVAL) => return std::fs::remove_dir(&target),
+                Err(Errno::EINVAL) => return fs::remove_dir(&target),
                 Err(error) => return Err(error.into()),
             }
         };
@@ -57,6 +72,23 @@ impl Volumes {
             }
             _ => Ok(()),
         }
+    }
+
+    /// A folder that holds a copy of this very program. It is not under `/run`, which many nodes mount `noexec`.
+    fn program_folder(&self) -> io::Result<PathBuf> {
+        let folder = self.kubelet.join(format!("plugins/{DRIVER}/bin"));
+        let (program, staged) = (folder.join("belay"), folder.with_file_name("belay.new"));
+        let mut copied = self.copied.lock().unwrap_or_else(PoisonError::into_inner);
+        if !*copied || !program.exists() {
+            fs::create_dir_all(&folder)?;
+            fs::copy("/proc/self/exe", &staged)?;
+            [&folder, &staged].iter().try_for_each(|path| fs::set_permissions(path, Permissions::from_mode(0o755)))?;
+            // A pod that outlives a reset of the node starts from this file again.
+            File::open(&staged)?.sync_all()?;
+            fs::rename(&staged, &program)?;
+            *copied = true;
+        }
+        Ok(folder)
     }
 
     /// The kubelet's path as the agent sees it, wherever the root folder is on the node. No other place is touched.
@@ -94,7 +126,7 @@ mod tests {
     #[test]
     fn a_writable_volume_is_refused_and_one_that_was_never_there_is_gone() {
         let kubelet = tempfile::tempdir().unwrap();
-        let refusal = volumes(kubelet.path()).publish(&Publish { target_path: PATH.into(), readonly: false });
+        let refusal = volumes(kubelet.path()).publish(&Publish { target_path: PATH.into(), ..Publish::default() });
         assert!(refusal.unwrap_err().message().contains("readOnly: true"));
         volumes(kubelet.path()).unpublish(PATH).unwrap();
         assert_eq!(kubelet.path().read_dir().unwrap().count(), 0);

@@ -9,8 +9,11 @@ use tokio::sync::Notify;
 use crate::cluster::events::Event;
 use crate::cluster::{Cluster, Failure};
 use crate::protocol::event::FenceEvent;
+use crate::protocol::eviction::{NODE_FENCED, Pod};
+use crate::protocol::ids::BootId;
 
 const MOST_WAITING: usize = 128;
+const MOST_WAITING_ON_PODS: usize = 2048;
 const REMEMBERED: usize = 256;
 const RETRY: Duration = Duration::from_secs(3);
 
@@ -54,6 +57,24 @@ impl EventQueue {
         seen.push_front(event);
     }
 
+    /// Queues the Event that tells a pod that this boot of its node is fenced.
+    pub fn push_on_pod(&self, pod: &Pod, boot: &BootId, message: String) {
+        let mut waiting = self.waiting.borrow_mut();
+        if waiting.len() < MOST_WAITING_ON_PODS {
+            waiting.push_back(Event {
+                namespace: Some(pod.namespace.clone()),
+                name: pod.name.clone(),
+                uid: pod.uid.clone(),
+                warning: true,
+                reason: NODE_FENCED.into(),
+                message,
+                occasion: boot.to_string(),
+                at: SystemTime::now(),
+            });
+            self.arrived.notify_one();
+        }
+    }
+
     pub async fn deliver(&self, cluster: &Cluster, node: &str) {
         loop {
             self.arrived.notified().await;
@@ -70,6 +91,9 @@ impl EventQueue {
             match cluster.record_event(node, &event).await {
                 Ok(new) => *self.recorded.borrow_mut().entry(event.reason).or_default() += u64::from(new),
                 Err(error) if error.failure == Failure::Invalid => tracing::warn!("{error}"),
+                // The pod's namespace is being deleted, or is gone.
+                Err(error)
+                    if event.namespace.is_some() && matches!(error.failure, Failure::Denied | Failure::NotFound) => {}
                 Err(_) => return false,
             }
             self.waiting.borrow_mut().pop_front();

@@ -178,6 +178,7 @@ fn failover(member: &ListedNode, guardians: &[GuardianRow]) -> Option<(Failover,
         };
     };
     let finished = record.fence.as_ref().is_some_and(|fence| fence.outcome.is_some());
+    let remaining = record.fence.as_ref().and_then(|fence| fence.remaining.as_deref()).unwrap_or_default();
     let down: Vec<_> = guardians.iter().filter(|guardian| !guardian.up).map(|guardian| &guardian.name).collect();
     let (up, needed) = (guardians.len() - down.len(), record.guardians.attestations_needed());
     match (record.mode(), &member.node.taint) {
@@ -187,6 +188,9 @@ fn failover(member: &ListedNode, guardians: &[GuardianRow]) -> Option<(Failover,
         }
         (None, _) if finished => {
             blocked("Fenced", "fenced, and the taint is gone; the node arms again after a new boot")
+        }
+        (None, _) if !remaining.is_empty() => {
+            because(Failover::Underway, "PodsRemain", &format!("tainted, but pods remain: {remaining}"))
         }
         (None, _) => because(Failover::Underway, "Fenced", "proven down; the guardians taint it and delete its pods"),
         (Some(NodeMode::Armed), _) if !member.node.is_still(record) => {

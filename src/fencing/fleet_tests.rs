@@ -35,6 +35,7 @@ pub fn member(name: &str, guardians: &[&str], changes: Value) -> ListedNode {
         enabled: None,
         fence_request: None,
         taint: Taint::Absent,
+        no_schedule: None,
     };
     let lease = Lease { version, record: Some(Arc::new(serde_json::from_value(record).unwrap())) };
     ListedNode { node, conditions: vec![], pod_cidrs: vec![], lease: Some(lease), renewed: Some(NOW) }

@@ -4,6 +4,7 @@ mod addresses;
 mod events;
 pub mod fleet;
 pub mod operator;
+mod pod_access;
 mod publish;
 mod softdog;
 pub mod status;
@@ -47,20 +48,22 @@ impl StatusReader {
 }
 
 impl Fencing {
-    /// Prepares it. The caller holds the agent's lock in the keeper's folder.
+    /// Prepares it. The caller holds the agent's lock in the keeper's folder. `csi` says whether the kubelet has
+    /// registered the CSI driver, or why not.
     pub fn new(
         name: Arc<str>,
         cluster: Cluster,
         config: watch::Receiver<Arc<Config>>,
         own_node: watch::Receiver<Snapshot<OwnNode>>,
         kubelet: KubeletHealth,
+        csi: watch::Receiver<Result<(), String>>,
         paths: &HostPaths,
     ) -> anyhow::Result<(Self, StatusReader)> {
         let me = Ward { name: (*name).into(), boot: paths.host().boot_id()? };
         let (reader, status_requests) = mpsc::channel(8);
         Ok((
             Self {
-                agent: Agent::new(KubeWorld::new(name, cluster, config, own_node, kubelet, paths), me),
+                agent: Agent::new(KubeWorld::new(name, cluster, config, own_node, kubelet, csi, paths), me),
                 status_requests,
             },
             StatusReader(reader),
@@ -87,7 +90,9 @@ impl Fencing {
         };
         let support = async {
             let events = world.events.deliver(&world.cluster, &world.name);
-            tokio::join!(answer, events, publish::keep(agent), softdog::load_when_missing(agent));
+            let pod_events = world.pod_events.deliver(&world.cluster, &world.name);
+            let revoke = pod_access::revoke_after_each_fence(agent);
+            tokio::join!(answer, events, pod_events, revoke, publish::keep(agent), softdog::load_when_missing(agent));
         };
         tokio::select! {
             biased;
@@ -99,6 +104,7 @@ impl Fencing {
         drop(self.status_requests);
         let _ = tokio::join!(
             tokio::time::timeout(LAST_EVENTS, world.events.flush(&world.cluster, &world.name)),
+            tokio::time::timeout(LAST_EVENTS, world.pod_events.flush(&world.cluster, &world.name)),
             publish::last(agent)
         );
         agent.view().foreign_keeper.clone().map_or(Ok(()), Err)

@@ -124,12 +124,12 @@ impl Granted {
         self.record.timing.watchdog()
     }
 
-    /// Waits for the failover to end.
+    /// Waits for the failover to end. It fails, and names them, if pods remain.
     pub async fn outcome(mut self) -> anyhow::Result<Outcome> {
         let (name, limit) = (&self.record.node, self.record.timing.fence_delay() * 2 + Duration::from_secs(30));
         let outcome = self.interruption.unless(timeout(limit, poll_outcome(&self.cluster, &self.record))).await;
         let outcome = outcome.with_context(|| format!("stopped waiting; {name} is fenced all the same"))?;
-        outcome.with_context(|| format!("{name} is not proven to be down after {limit:.0?}; see its Events"))
+        outcome.with_context(|| format!("{name} is not proven to be down after {limit:.0?}; see its Events"))?
     }
 }
 
@@ -149,13 +149,16 @@ async fn armed_record(cluster: &Cluster, name: &NodeName) -> anyhow::Result<Arc<
     }
 }
 
-async fn poll_outcome(cluster: &Cluster, armed: &Record) -> Outcome {
+async fn poll_outcome(cluster: &Cluster, armed: &Record) -> anyhow::Result<Outcome> {
     loop {
         if let Some(record) = cluster.lease(&armed.node).await.ok().flatten().and_then(|lease| lease.record) {
-            let outcome =
-                record.fence.as_ref().filter(|fence| fence.boot == armed.boot).and_then(|fence| fence.outcome);
+            let fence = record.fence.as_ref().filter(|fence| fence.boot == armed.boot);
+            let outcome = fence.and_then(|fence| fence.outcome);
             if let Some(outcome) = outcome.or((record.boot != armed.boot).then_some(Outcome::Superseded)) {
-                return outcome;
+                return Ok(outcome);
+            }
+            if let Some(pods) = fence.and_then(|fence| fence.remaining.as_ref()) {
+                bail!("{} is tainted, but pods remain: {pods}", armed.node);
             }
         }
         sleep(POLL).await;

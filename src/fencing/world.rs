@@ -19,10 +19,10 @@ use crate::node::kubelet::KubeletHealth;
 use crate::protocol::budget::{BudgetSlots, Slot};
 use crate::protocol::control::{Reply, Request};
 use crate::protocol::event::FenceEvent;
-use crate::protocol::eviction::Pod;
+use crate::protocol::eviction::{Mark, Pod, Presence};
 use crate::protocol::ids::{BootId, NodeName, NodeUid, Version};
 use crate::protocol::node::{Edit, Node};
-use crate::protocol::record::{Lease, Record};
+use crate::protocol::record::{Fence, Lease, Record};
 use crate::protocol::time::Time;
 use crate::protocol::wire::Key;
 use crate::protocol::world::{
@@ -42,9 +42,12 @@ pub(super) struct KubeWorld {
     pub own_node: watch::Receiver<Snapshot<OwnNode>>,
     secret: cluster::Watched<Result<Key, String>>,
     kubelet: KubeletHealth,
+    csi: watch::Receiver<Result<(), String>>,
     pub host: host::Host,
     addresses: ExtraAddresses,
     pub events: EventQueue,
+    /// A queue of their own, so that the Events of a node's pods do not hold up those of the node.
+    pub pod_events: EventQueue,
     link: Link,
     warned: Cell<Option<Time>>,
 }
@@ -56,6 +59,7 @@ impl KubeWorld {
         config: watch::Receiver<Arc<Config>>,
         own_node: watch::Receiver<Snapshot<OwnNode>>,
         kubelet: KubeletHealth,
+        csi: watch::Receiver<Result<(), String>>,
         paths: &HostPaths,
     ) -> Self {
         Self {
@@ -66,8 +70,10 @@ impl KubeWorld {
             config,
             own_node,
             kubelet,
+            csi,
             host: paths.host(),
             events: EventQueue::default(),
+            pod_events: EventQueue::default(),
             link: Link::new(&paths.keeper_dir),
             warned: Cell::default(),
         }
@@ -127,6 +133,10 @@ impl Host for KubeWorld {
         self.kubelet.borrow().is_err()
     }
 
+    fn csi_unregistered(&self) -> Option<String> {
+        self.csi.borrow().clone().err()
+    }
+
     async fn reset_reason(&self, boot: &BootId) -> Option<String> {
         let (host, boot, device) = (self.host.clone(), boot.clone(), self.config().fencing.watchdog.clone());
         let read = blocking(move || {
@@ -142,6 +152,10 @@ impl Host for KubeWorld {
 impl Reporter for KubeWorld {
     fn announce(&self, event: FenceEvent) {
         self.events.push(event);
+    }
+
+    fn announce_on_pod(&self, pod: &Pod, record: &Record, message: String) {
+        self.pod_events.push_on_pod(pod, &record.boot, message);
     }
 
     fn info(&self, message: &str) {
@@ -226,8 +240,20 @@ impl PodApi for KubeWorld {
         self.outcome(self.cluster.pods_on(node).await)
     }
 
-    async fn is_marked_for_deletion(&self, pod: &Pod) -> Api<bool> {
-        self.outcome(self.cluster.is_marked_for_deletion(pod).await)
+    async fn presence(&self, pod: &Pod) -> Api<Presence> {
+        self.outcome(self.cluster.presence(pod).await)
+    }
+
+    async fn request_pod_access(&self, node: &Node) -> Api<()> {
+        self.outcome(self.cluster.request_pod_access(node).await)
+    }
+
+    async fn mark_pod(&self, pod: &Pod, mark: Mark, node: &NodeName, fence: &Fence) -> Api<Pod> {
+        self.outcome(self.cluster.mark_pod(pod, mark, node, fence).await)
+    }
+
+    async fn terminate(&self, pod: &Pod) -> Api<()> {
+        self.outcome(self.cluster.terminate(pod).await)
     }
 
     async fn force_delete(&self, pod: &Pod) -> Api<()> {

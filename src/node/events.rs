@@ -29,10 +29,14 @@ pub struct EventRecorder {
 impl EventRecorder {
     /// Logs a warning about a pod, and records it as an Event.
     pub fn report(&self, pod: &Pod, reason: &str, message: &str) {
+        self.report_once(pod, reason, message, format!("{:?}", SystemTime::now()));
+    }
+
+    /// The same, but only the first Event about each `occasion` is kept.
+    pub fn report_once(&self, pod: &Pod, reason: &str, message: &str, occasion: String) {
         let (at, message) = (SystemTime::now(), truncate(message));
         tracing::warn!("pod {}/{}: {}", pod.namespace, pod.name, message.escape_debug());
         let (namespace, name, uid) = (Some(pod.namespace.clone()), pod.name.clone(), pod.uid.clone());
-        let occasion = format!("{at:?}");
         self.record(Event { namespace, name, uid, warning: true, reason: reason.into(), message, occasion, at });
     }
 

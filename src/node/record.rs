@@ -4,10 +4,10 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
+pub use crate::cluster::pods::MEMBER_ANNOTATION as ANNOTATION;
 use crate::cluster::pods::Pod;
 use crate::nic::Nics;
 
-pub const ANNOTATION: &str = "belay.dev/member";
 const VERSION: u32 = 1;
 
 /// Says that a pod has called, what it was given, and whether it was let go.
@@ -23,6 +23,12 @@ pub struct PodRecord {
     /// The digest with which the pod passed the barrier.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub released: Option<String>,
+    /// The request with which it called, from which `belay groups` finds its group.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub request: Option<serde_json::Value>,
+    /// Whether it has called with `belay run`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub runs: bool,
     /// Whether the node has restarted since, which `ips` cannot show if the pod keeps its address.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub stale: bool,
@@ -38,6 +44,8 @@ impl PodRecord {
             ips,
             planes: Nics::new(),
             released: None,
+            request: None,
+            runs: false,
             stale: false,
         }
     }
@@ -57,10 +65,10 @@ impl PodRecord {
         (record.version == VERSION && record.uid == pod.uid && whole).then_some(record)
     }
 
-    /// Whether this says all that `earlier` said about the NICs.
+    /// Whether this says all that `earlier` said about the NICs and about `belay run`.
     pub fn covers(&self, earlier: &Self) -> bool {
         let same_nics = earlier.planes.iter().all(|(plane, nic)| self.planes.get(plane) == Some(nic));
-        self.sandbox == earlier.sandbox && self.ips == earlier.ips && same_nics
+        self.sandbox == earlier.sandbox && self.ips == earlier.ips && same_nics && (self.runs || !earlier.runs)
     }
 
     pub fn to_json(&self) -> String {

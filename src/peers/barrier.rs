@@ -10,7 +10,7 @@ use super::state::{GroupState, RankState};
 use super::{CallError, ErrorCode, GroupRequest, Peer, Table, explain};
 use crate::nic::Nics;
 use crate::node::record::PodRecord;
-use crate::workloads::Placement;
+use crate::workloads::{Placement, RankSet};
 
 /// The most peers that one pod probes, which also bounds its neighbour entries.
 const SAMPLE: usize = 8;
@@ -23,6 +23,17 @@ pub struct Barrier {
     pub mode: BarrierMode,
     /// The record that the caller's agent wrote, and that the state must show.
     pub record: Option<PodRecord>,
+    /// Set under `belay run`.
+    pub run: Option<RunTerms>,
+}
+
+/// How the barrier of `belay run` differs. Only pods that use `belay run` count towards it.
+#[derive(Clone, Debug, Default)]
+pub struct RunTerms {
+    /// Whether the caller's pod is Ready while it waits, as a main container with no probe makes it.
+    pub ready: bool,
+    /// The ranks whose programs have finished and whose containers have gone.
+    pub exited: RankSet,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,7 +89,13 @@ impl Barrier {
             (BarrierMode::All, None) => return Err(explain::no_size(state, caller)),
         };
         let (Some(job), Some(position)) = (spec.job(), &caller.position) else { return Ok(()) };
-        let mut blocked = state.layout.blocked_by(&position.task, placement.rank());
+        let abandoned: Vec<u32> =
+            (0..state.ranks.len() as u32).filter(|it| state.layout.abandoned.contains(*it)).collect();
+        if !abandoned.is_empty() && state.ranks.len() - abandoned.len() < needed {
+            return Err(explain::abandoned(job, &abandoned));
+        }
+        let ready = self.run.as_ref().is_some_and(|run| run.ready);
+        let mut blocked = state.layout.blocked_by(&position.task, placement.rank(), ready);
         // Order holds back only pods that are still to be made, so a replacement in a running group may pass.
         blocked.retain(|rank| state.ranks.get(*rank as usize).is_some_and(|rank_state| !rank_state.is_taken()));
         let deadlocked = !blocked.is_empty() && state.ranks.len() - blocked.len() < needed;
@@ -89,7 +106,7 @@ impl Barrier {
     pub fn evaluate(&self, state: &GroupState) -> Result<BarrierState, CallError> {
         self.check_possible(state)?;
         let Some((caller, placement)) = state.find(&self.uid) else {
-            return Ok(BarrierState::Wait(format!("Service {} does not show this pod yet", state.spec.service)));
+            return Ok(BarrierState::Wait("the API server does not show this pod in its group yet".into()));
         };
         if let Some(why) = explain::why_excluded(state, caller, *placement).filter(|_| self.mode != BarrierMode::List) {
             return Ok(BarrierState::Wait(why));
@@ -103,11 +120,10 @@ impl Barrier {
             digest = digest_of(state, &members);
         }
         let included = *placement == Placement::Unranked || members.iter().any(|(_, pod)| pod.uid == self.uid);
+        let count = state.ranks.len() - self.missing(state, &members).count();
         let enough = match self.mode {
-            BarrierMode::All => {
-                members.len() == state.ranks.len() && state.size.map(|it| it as usize) == Some(members.len())
-            }
-            BarrierMode::AtLeast(min) => members.len() >= min as usize,
+            BarrierMode::All => count == state.ranks.len() && state.size.map(|it| it as usize) == Some(count),
+            BarrierMode::AtLeast(min) => count >= min as usize,
             BarrierMode::NoBarrier | BarrierMode::List => true,
         };
         if !enough || !(included || self.mode == BarrierMode::List) {
@@ -119,20 +135,46 @@ impl Barrier {
         Ok(BarrierState::Open(Quorum { caller: caller.clone(), rank: placement.rank(), members, digest }))
     }
 
-    fn present(&self, state: &GroupState, with_departed: bool) -> Vec<(u32, Arc<GroupMember>)> {
+    /// The pods that count, by rank. `with_departed` adds those that have passed a wait and left the slices.
+    pub fn present(&self, state: &GroupState, with_departed: bool) -> Vec<(u32, Arc<GroupMember>)> {
         let present = (0..).zip(&state.ranks).filter_map(|(rank, rank_state)| {
             let pod = match rank_state {
+                RankState::Live(pod) if self.run.is_some() && pod.runs() && !self.is_done(state, rank) => pod,
+                _ if self.run.is_some() => return None,
                 RankState::Live(pod) if pod.record.is_some() || self.mode == BarrierMode::List => pod,
                 RankState::Finished(pod) | RankState::Unlisted(pod) if with_departed && pod.released().is_some() => pod,
                 _ => return None,
             };
-            pod.missing_plane(&self.planes).is_none().then(|| (rank, pod.clone()))
+            (pod.missing_plane(&self.planes).is_none() && !pod.is_dead()).then(|| (rank, pod.clone()))
         });
         present.collect()
+    }
+
+    /// The ranks that are not `present`, and are still to come.
+    pub fn missing<'a>(
+        &self,
+        state: &'a GroupState,
+        present: &[(u32, Arc<GroupMember>)],
+    ) -> impl Iterator<Item = (u32, &'a RankState)> {
+        let is_present = |rank: u32| present.binary_search_by_key(&rank, |(rank, _)| *rank).is_ok();
+        (0..).zip(&state.ranks).filter(move |(rank, _)| !is_present(*rank) && !self.is_done(state, *rank))
+    }
+
+    /// Whether a rank has done its work, so that no pod will come for it.
+    pub fn is_done(&self, state: &GroupState, rank: u32) -> bool {
+        state.layout.completed.contains(rank) || self.run.as_ref().is_some_and(|run| run.exited.contains(rank))
     }
 }
 
 impl Quorum {
+    /// Whether both would give one table.
+    pub fn has_same_peers(&self, other: &Self) -> bool {
+        let nics =
+            |(_, pod): &'_ (u32, Arc<GroupMember>)| (pod.ips.clone(), pod.record.as_ref().map(|it| it.planes.clone()));
+        let mut pairs = self.members.iter().zip(&other.members);
+        self.digest == other.digest && pairs.all(|(one, two)| Arc::ptr_eq(&one.1, &two.1) || nics(one) == nics(two))
+    }
+
     /// The peers to probe: the caller's neighbours in rank, so that every pod is probed by some other, and a few
     /// from across the group. One that has passed with this digest may have exited, and is left out.
     pub fn sample(&self) -> Vec<Arc<GroupMember>> {
@@ -219,7 +261,7 @@ fn nics(pod: &GroupMember, planes: &[String]) -> Nics {
     recorded.filter(|(plane, _)| planes.contains(plane)).map(|(plane, nic)| (plane.clone(), nic.clone())).collect()
 }
 
-fn digest_of(state: &GroupState, members: &[(u32, Arc<GroupMember>)]) -> String {
+pub fn digest_of(state: &GroupState, members: &[(u32, Arc<GroupMember>)]) -> String {
     digest(&state.spec.name(), state.ranks.len(), members)
 }
 

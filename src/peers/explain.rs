@@ -28,10 +28,8 @@ pub fn progress(state: &GroupState, barrier: &Barrier, present: &[(u32, Arc<Grou
         parts.push(format!("{} pods match, which is more than --size; narrow them with --selector", state.ranks.len()));
     }
     let mut causes: HashMap<String, Vec<u32>> = HashMap::new();
-    for (rank, rank_state) in (0..).zip(&state.ranks) {
-        if present.binary_search_by_key(&rank, |(rank, _)| *rank).is_err() {
-            causes.entry(cause(rank_state, &barrier.planes)).or_default().push(rank);
-        }
+    for (rank, rank_state) in barrier.missing(state, present) {
+        causes.entry(cause(rank_state, barrier)).or_default().push(rank);
     }
     let mut causes: Vec<_> = causes.into_iter().collect();
     causes.sort_unstable_by_key(|(_, ranks)| ranks.first().copied());
@@ -73,13 +71,21 @@ pub fn impossible(state: &GroupState, job: &JobAttempt, task: &str, blocked: &[u
     ))
 }
 
-fn cause(rank_state: &RankState, planes: &[String]) -> String {
+pub fn abandoned(job: &JobAttempt, failed: &[u32]) -> CallError {
+    let fix = "pass --min to go on without";
+    ErrorCode::Impossible.because(format!("the barrier can never open: {job} has given up on {}; {fix}", ranks(failed)))
+}
+
+/// Why a rank is not present.
+pub fn cause(rank_state: &RankState, barrier: &Barrier) -> String {
+    let planes = &barrier.planes;
     match rank_state {
         RankState::Empty => "without a pod".into(),
         RankState::Terminating(_) => "terminating, and not replaced yet".into(),
         RankState::Conflict(one, two) => format!("claimed by both {} and {}", one.name, two.name),
         RankState::Finished(pod) if pod.stage == Stage::Failed => "failed, and not replaced yet".into(),
         RankState::Finished(_) => "finished without this membership".into(),
+        RankState::Unlisted(pod) if pod.fenced => "on a fenced node".into(),
         RankState::Unlisted(pod) | RankState::Live(pod) => match (&pod.stage, &pod.record, pod.missing_plane(planes)) {
             (Stage::Gated(gates), ..) => format!("held by scheduling gate {}", gates.join(" and ")),
             (Stage::Unschedulable(why), ..) if why.is_empty() => "unschedulable".into(),
@@ -87,6 +93,7 @@ fn cause(rank_state: &RankState, planes: &[String]) -> String {
             (Stage::Unscheduled, ..) => "not scheduled yet".into(),
             (Stage::Stuck { container, reason }, ..) => format!("stuck in init container {container} ({reason})"),
             _ if pod.ips.is_empty() => "without an IP yet".into(),
+            _ if barrier.run.is_some() && !pod.runs() => "not in belay run".into(),
             (_, None, _) => "yet to call belay wait".into(),
             (_, _, Some(plane)) => format!("without plane {plane}"),
             _ => "not in the Service's EndpointSlices yet".into(),
@@ -94,13 +101,13 @@ fn cause(rank_state: &RankState, planes: &[String]) -> String {
     }
 }
 
-fn first_sentence(text: &str) -> String {
+pub fn first_sentence(text: &str) -> String {
     let sentence = text.split(". ").next().unwrap_or_default().trim_end_matches('.');
     sentence.chars().filter(|letter| !letter.is_control()).take(QUOTED).collect()
 }
 
 /// Such as "rank 3" or "ranks 0-2, 7".
-fn ranks(sorted: &[u32]) -> String {
+pub fn ranks(sorted: &[u32]) -> String {
     let mut runs = sorted.chunk_by(|one, next| one + 1 == *next).map(|run| match run {
         [first, .., last] => format!("{first}-{last}"),
         _ => run.iter().map(ToString::to_string).collect(),

@@ -8,12 +8,13 @@ use tokio::task::JoinHandle;
 
 use super::CallError;
 use super::member::GroupMember;
+use super::optional_watch::OptionalWatch;
 use super::spec::GroupSpec;
 use super::state::{GroupState, Observed};
 use crate::blocking::blocking;
+use crate::cluster::Cluster;
 use crate::cluster::owners::Owner;
 use crate::cluster::services::Slice;
-use crate::cluster::{Cluster, Snapshot, Watched};
 use crate::workloads::Layout;
 
 /// The pause after each new state, for every 100 pods in it. Events that come meanwhile are handled together, so a
@@ -72,7 +73,10 @@ impl Watches {
         });
         Self {
             pods: OptionalWatch::new("pods", Some(pods)),
-            slices: OptionalWatch::new("EndpointSlices", Some(cluster.watch_slices(namespace, &spec.service))),
+            slices: OptionalWatch::new(
+                "EndpointSlices",
+                spec.service.as_ref().map(|it| cluster.watch_slices(namespace, it)),
+            ),
             owner: OptionalWatch::new("owner", owner),
             subgroup_owner: OptionalWatch::new(
                 spec.subgroup_owner().map_or("", |(_, owner)| owner.title),
@@ -124,40 +128,5 @@ impl Watches {
             layout: layout.unwrap_or_default(),
             subgroup_owner: subgroup_owner?.pop(),
         })
-    }
-}
-
-/// A watch that a group may or may not need.
-struct OptionalWatch<T> {
-    what: &'static str,
-    watch: Option<(Watched<T>, watch::Receiver<Snapshot<T>>)>,
-}
-
-impl<T> OptionalWatch<T> {
-    fn new(what: &'static str, watched: Option<Watched<T>>) -> Self {
-        let watch = watched.map(|watched| {
-            let snapshots = watched.subscribe();
-            (watched, snapshots)
-        });
-        Self { what, watch }
-    }
-
-    /// Its objects, once it has listed them.
-    fn read(&mut self, watch_error: &mut Option<String>) -> Option<Vec<Arc<T>>> {
-        let Some((_, snapshots)) = &mut self.watch else { return Some(Vec::new()) };
-        let snapshot = snapshots.borrow_and_update();
-        if let Some(error) = &snapshot.error {
-            watch_error.get_or_insert(format!("cannot watch the group's {} at the API server: {error}", self.what));
-        }
-        snapshot.listed.then(|| snapshot.items.values().cloned().collect())
-    }
-
-    async fn changed(&mut self) {
-        if let Some((_, snapshots)) = &mut self.watch
-            && snapshots.changed().await.is_ok()
-        {
-            return;
-        }
-        std::future::pending().await
     }
 }

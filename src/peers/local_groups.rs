@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
+use super::generation::{RestartStats, RunSlot};
 use super::group::Group;
 use super::spec::GroupSpec;
 use super::state::RankState;
@@ -21,7 +22,10 @@ const START_INTERVAL: Duration = Duration::from_secs(5);
 
 /// The groups that have a pod on this node. Cheap to clone.
 #[derive(Clone, Default)]
-pub struct Groups(Arc<Mutex<HashMap<String, PodGroups>>>);
+pub struct Groups {
+    pods: Arc<Mutex<HashMap<String, PodGroups>>>,
+    restarts: Arc<Mutex<RestartStats>>,
+}
 
 /// One group, for `belay status`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -42,6 +46,7 @@ pub struct GroupStatus {
 struct PodGroups {
     name: String,
     memberships: Vec<Arc<Membership>>,
+    run: RunSlot,
     /// A token bucket, kept as the time at which it will be full again.
     bucket_full_at: Option<Instant>,
 }
@@ -56,7 +61,7 @@ impl Groups {
     /// Every local group, by name. It makes no call to the API server.
     pub fn list(&self) -> Vec<GroupStatus> {
         let mut groups = BTreeMap::new();
-        for local in lock(&self.0).values() {
+        for local in lock(&self.pods).values() {
             for membership in &local.memberships {
                 let group = &membership.group;
                 let status = groups.entry((group.spec.name(), Arc::as_ptr(group))).or_insert_with(|| status(group));
@@ -68,9 +73,18 @@ impl Groups {
         groups.into_values().collect()
     }
 
+    /// The restarts that this agent has opened.
+    pub fn restarts(&self) -> MutexGuard<'_, RestartStats> {
+        lock(&self.restarts)
+    }
+
+    pub(super) fn run_slot(&self, pod: &Pod) -> RunSlot {
+        lock(&self.pods).entry(pod.uid.clone()).or_default().run.clone()
+    }
+
     /// Puts `pod` in the group that `spec` names, and starts that group if no local pod is in it yet.
     pub(super) fn join(&self, cluster: &Cluster, pod: &Pod, spec: GroupSpec) -> Result<Arc<Membership>, CallError> {
-        let mut pods = lock(&self.0);
+        let mut pods = lock(&self.pods);
         let mut all = pods.values().flat_map(|local| &local.memberships);
         let running = all.find(|it| *it.group.spec == spec).map(|it| it.group.clone());
         let local = pods.entry(pod.uid.clone()).or_default();
@@ -93,7 +107,7 @@ impl Groups {
 
     /// Forgets every pod whose UID `keep` turns down, and with the last pod of a group, the group.
     pub(super) fn retain(&self, keep: impl Fn(&str) -> bool) {
-        lock(&self.0).retain(|uid, _| keep(uid));
+        lock(&self.pods).retain(|uid, _| keep(uid));
     }
 }
 

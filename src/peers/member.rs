@@ -4,6 +4,7 @@ use std::net::IpAddr;
 
 use crate::cluster::pods::{Pod, Stage};
 use crate::node::record::PodRecord;
+use crate::protocol::eviction::NODE_FENCED;
 use crate::workloads::Position;
 
 /// A pod that the group's selector picks, of the caller's job and attempt.
@@ -18,6 +19,12 @@ pub struct GroupMember {
     /// The UID of the object that controls it.
     pub controller: String,
     pub terminating: bool,
+    /// When the grace period of its deletion ends, in seconds since 1970.
+    pub grace_ends: Option<i64>,
+    /// Who is ending it, if Kubernetes says.
+    pub disruption: Option<String>,
+    /// Whether its node is proven to be down. Only a pod that tolerates the taint stays for long.
+    pub fenced: bool,
     pub stage: Stage,
     /// Where its labels put it, if they say.
     pub position: Option<Position>,
@@ -39,6 +46,9 @@ impl GroupMember {
             created: pod.created,
             controller: pod.controller.map(|controller| controller.uid).unwrap_or_default(),
             terminating: pod.terminating,
+            grace_ends: pod.grace_ends,
+            disruption: pod.disruption,
+            fenced: pod.readiness.unready.as_deref() == Some(NODE_FENCED),
             stage: pod.stage,
             position,
             in_job: None,
@@ -49,6 +59,16 @@ impl GroupMember {
     /// The digest with which it passed the barrier.
     pub fn released(&self) -> Option<&str> {
         self.record.as_ref()?.released.as_deref()
+    }
+
+    /// Whether it has called with `belay run`.
+    pub fn runs(&self) -> bool {
+        self.record.as_ref().is_some_and(|record| record.runs)
+    }
+
+    /// Whether it has failed, or its node has. It is then nobody's peer, whatever it has recorded.
+    pub fn is_dead(&self) -> bool {
+        self.stage == Stage::Failed || (self.fenced && self.stage != Stage::Succeeded)
     }
 
     /// The first of `planes` that it has not recorded.

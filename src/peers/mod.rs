@@ -1,27 +1,38 @@
 //! Groups of pods: who belongs, who is missing, and when they may start.
 //!
 //! A `call` becomes a `spec`, which names a group. The `group` watches the API and turns what it sees into a `state`.
-//! The `barrier` evaluates that state for one caller, and the call acts on the outcome, with `pod_setup` for the
-//! caller's own NICs. `spec`, `state` and `barrier` are pure.
+//! The `barrier` evaluates that state for one caller. `wait`, `list` and `generation` are the three kinds of call that
+//! act on the outcome, with `pod_setup` for the caller's own NICs. `spec`, `state` and `barrier` are pure.
 
 mod barrier;
 mod call;
+mod environment;
 mod explain;
 pub mod files;
+pub(crate) mod folder;
+mod generation;
 mod group;
+mod list;
 mod local_groups;
+mod majority;
 mod member;
+mod optional_watch;
 mod pod_setup;
+mod refresh;
 mod request;
 mod selector;
 mod spec;
 mod state;
+pub(crate) mod survey;
 mod table;
 #[cfg(test)]
 mod tests;
+mod wait;
 
 pub use call::{Call, Peers};
+pub use generation::{Order, Program, Report, RestartStats, RunRequest};
 pub use local_groups::{GroupStatus, Groups};
+pub(crate) use refresh::VOLUME;
 pub use request::{CallError, CallEvent, ErrorCode, GroupRequest};
 pub use table::{Peer, Table};
 

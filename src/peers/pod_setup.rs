@@ -7,11 +7,12 @@ use futures::future::BoxFuture;
 
 use super::barrier::{Barrier, BarrierMode, Quorum};
 use super::member::GroupMember;
-use super::{Call, CallError, ErrorCode, Peers};
+use super::{Call, CallError, ErrorCode, GroupRequest, Peers};
 use crate::blocking::blocking;
 use crate::cluster::pods::Pod;
 use crate::nic::{self, Fault, NicError, Nics, Sandbox};
 use crate::node::record::{self, PodRecord};
+use crate::sys::process::Process;
 
 /// How long a written record may take to come back through the watch before it is written again.
 const WATCH_DELAY: Duration = Duration::from_secs(2);
@@ -25,34 +26,70 @@ pub struct PodSetup {
     pub record: PodRecord,
     sandbox: Sandbox,
     planes: Vec<String>,
+    /// What the record says of the call.
+    request: serde_json::Value,
+    runs: bool,
     written: Instant,
     /// The digest with which a probe last found a lasting fault.
     failed_digest: Option<String>,
 }
 
 impl PodSetup {
-    pub async fn new(call: &mut Call, planes: &[String]) -> Result<Self, CallError> {
-        let sandbox = open_sandbox(call, !planes.is_empty()).await?;
-        let record = configure_and_record(call, &sandbox, planes).await?;
-        Ok(Self { record, sandbox, planes: planes.to_vec(), written: Instant::now(), failed_digest: None })
+    pub async fn new(
+        call: &mut Call,
+        process: &Arc<Process>,
+        request: &GroupRequest,
+        barrier: &Barrier,
+    ) -> Result<Self, CallError> {
+        let sandbox = open_sandbox(call, process, !barrier.planes.is_empty()).await?;
+        let mut setup = Self {
+            record: PodRecord::new(&*call.pod()?, sandbox.id()),
+            sandbox,
+            planes: barrier.planes.clone(),
+            request: serde_json::json!(request),
+            runs: barrier.run.is_some(),
+            written: Instant::now(),
+            failed_digest: None,
+        };
+        setup.configure_and_record(call).await?;
+        Ok(setup)
+    }
+
+    async fn configure_and_record(&mut self, call: &mut Call) -> Result<(), CallError> {
+        loop {
+            let pod = call.pod()?;
+            let describe = |nics: Nics| {
+                |record: &mut PodRecord| {
+                    record.planes.extend(nics);
+                    record.request = Some(self.request.clone());
+                    record.runs |= self.runs;
+                }
+            };
+            let recorded = match configure(call, &pod, &self.sandbox, &self.planes).await? {
+                Ok(nics) => write(call, pod, &self.sandbox, describe(nics)).await,
+                Err(reason) => Err(reason),
+            };
+            match recorded {
+                Ok(record) => {
+                    (self.record, self.written) = (record, Instant::now());
+                    return Ok(());
+                }
+                Err(reason) => call.pause(reason).await,
+            }
+        }
     }
 
     /// Configures and records the planes again if the pod has lost its record, or got another address.
     pub async fn refresh(&mut self, call: &mut Call) -> Result<(), CallError> {
         let is_recorded = PodRecord::of(&*call.pod()?).is_some_and(|seen| seen.covers(&self.record));
         if !is_recorded && self.written.elapsed() >= WATCH_DELAY {
-            self.record = configure_and_record(call, &self.sandbox, &self.planes).await?;
-            self.written = Instant::now();
+            self.configure_and_record(call).await?;
         }
         Ok(())
     }
 
-    /// Checks the planes, and records the release. If the pod can end, the record comes before the answer, so that
-    /// it is there for the other members however soon that is. Otherwise they can probe the pod itself.
-    pub async fn release(&mut self, call: &Call, barrier: &Barrier, quorum: &Quorum) -> Retryable<()> {
-        if barrier.mode == BarrierMode::NoBarrier {
-            return Ok(Ok(()));
-        }
+    /// Checks that the planes reach the pod's peers.
+    pub async fn verify(&mut self, call: &Call, barrier: &Barrier, quorum: &Quorum) -> Retryable<()> {
         if let Err(error) = self.preflight(call, barrier, quorum).await {
             // Once could be the NIC of a pod that has just ended, or a lost packet.
             if error.is_retryable()
@@ -64,6 +101,18 @@ impl PodSetup {
                 self.remove_nics(call).await;
             }
             return Err(ErrorCode::Preflight.because(error.to_string()));
+        }
+        Ok(Ok(()))
+    }
+
+    /// Checks the planes, and records the release. If the pod can end, the record comes before the answer, so that
+    /// it is there for the other members however soon that is. Otherwise they can probe the pod itself.
+    pub async fn release(&mut self, call: &Call, barrier: &Barrier, quorum: &Quorum) -> Retryable<()> {
+        if barrier.mode == BarrierMode::NoBarrier {
+            return Ok(Ok(()));
+        }
+        if let Err(reason) = self.verify(call, barrier, quorum).await? {
+            return Ok(Err(reason));
         }
         let release = |record: &mut PodRecord| record.released = Some(quorum.digest.clone());
         let pod = call.pod()?;
@@ -123,9 +172,9 @@ impl PodSetup {
     }
 }
 
-async fn open_sandbox(call: &Call, for_planes: bool) -> Result<Sandbox, CallError> {
-    let sandbox = Sandbox::open(call.process.pid).await?;
-    let (process, user_namespace) = (call.process.clone(), call.pod()?.user_namespace);
+async fn open_sandbox(call: &Call, process: &Arc<Process>, for_planes: bool) -> Result<Sandbox, CallError> {
+    let sandbox = Sandbox::open(process.pid).await?;
+    let (process, user_namespace) = (process.clone(), call.pod()?.user_namespace);
     let foreign = blocking(move || process.has_foreign_network(user_namespace));
     let foreign =
         foreign.await.map_err(|error| ErrorCode::Gone.because(format!("cannot inspect the caller: {error}")))?;
@@ -136,20 +185,6 @@ async fn open_sandbox(call: &Call, for_planes: bool) -> Result<Sandbox, CallErro
         );
     }
     Ok(sandbox)
-}
-
-async fn configure_and_record(call: &mut Call, sandbox: &Sandbox, planes: &[String]) -> Result<PodRecord, CallError> {
-    loop {
-        let pod = call.pod()?;
-        let recorded = match configure(call, &pod, sandbox, planes).await? {
-            Ok(nics) => write(call, pod, sandbox, |record| record.planes.extend(nics)).await,
-            Err(reason) => Err(reason),
-        };
-        match recorded {
-            Ok(record) => return Ok(record),
-            Err(reason) => call.pause(reason).await,
-        }
-    }
 }
 
 async fn configure(call: &Call, pod: &Pod, sandbox: &Sandbox, planes: &[String]) -> Retryable<Nics> {
@@ -194,8 +229,12 @@ async fn update_record(
     let mut newest = peers.pods.records.of(&pod.uid).lock_owned().await;
     let blank = PodRecord::new(&pod, sandbox.id());
     let kept = newest.take().or_else(|| PodRecord::of(&pod)).filter(|record| record.covers(&blank));
-    let record = newest.insert(kept.unwrap_or(blank));
+    let record = newest.insert(kept.clone().unwrap_or(blank));
     change(record);
+    // `belay run` calls again for each generation, and has nothing new to say.
+    if kept.as_ref() == Some(record) && PodRecord::of(&pod) == kept {
+        return Box::pin(std::future::ready(Ok(record.clone())));
+    }
     let (cluster, record) = (peers.cluster.clone(), record.clone());
     Box::pin(async move {
         let written = cluster.annotate_pod(&pod, record::ANNOTATION, &record.to_json()).await;

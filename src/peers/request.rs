@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::generation::Order;
 use super::selector::{self, Selector};
 use super::{MAX_GROUP_SIZE, Table};
 use crate::config::is_dns_label;
@@ -50,6 +51,11 @@ pub enum CallEvent {
     Peers {
         /// Its members.
         table: Box<Table>,
+    },
+    /// What `belay run` is to do next, as the last line of its call.
+    Order {
+        /// The order.
+        order: Order,
     },
     /// The call has failed.
     Refused(CallError),
@@ -115,6 +121,11 @@ impl From<NicError> for CallError {
 }
 
 impl GroupRequest {
+    /// Whether it asks to go on with a part of the group.
+    pub fn allows_partial(&self) -> bool {
+        self.min.is_some() || self.no_barrier
+    }
+
     /// Refuses what is wrong in any cluster. Names end up in API paths, so they are checked to the letter.
     pub fn validate(&self) -> Result<(), CallError> {
         let bad = |message: String| Err(ErrorCode::BadRequest.because(message));

@@ -2,10 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use sha2::{Digest, Sha256};
+
 use super::member::GroupMember;
 use super::selector::Selector;
 use super::{CallError, ErrorCode, GroupRequest};
-use crate::cluster::owners::Owner;
+use crate::cluster::owners::{Controller, Owner};
+use crate::cluster::peer_groups::PeerGroupKey;
 use crate::cluster::pods::Pod;
 use crate::workloads::{JobAttempt, Layout, Position, Subgroup, SubgroupOwner};
 
@@ -13,7 +16,8 @@ use crate::workloads::{JobAttempt, Layout, Position, Subgroup, SubgroupOwner};
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct GroupSpec {
     pub namespace: String,
-    pub service: String,
+    /// A job may do without, if its framework has a [`crate::workloads::Framework::job_label`].
+    pub service: Option<String>,
     /// The Service's selector, narrowed by the call's and by the framework.
     pub selector: Selector,
     /// The caller's job, if a framework knows it. Its other attempts are left out under any ranking.
@@ -34,6 +38,21 @@ pub enum Ranking {
 }
 
 impl GroupSpec {
+    /// The Service that `pod` means by `request`, if it names one.
+    pub fn service_of<'a>(pod: &'a Pod, request: &'a GroupRequest) -> Option<&'a str> {
+        request.service.as_deref().or(pod.subdomain.as_deref())
+    }
+
+    /// The group of a pod that names no Service.
+    pub fn without_service(pod: &Pod, request: &GroupRequest) -> Result<Self, CallError> {
+        let label = JobAttempt::of(pod).and_then(|job| pod.labels.get_key_value(job.framework.job_label?));
+        let Some((key, value)) = label else {
+            let fix = "pass --service, with a Service that selects its group";
+            return Err(ErrorCode::NoService.because(format!("pod {} has no spec.subdomain; {fix}", pod.name)));
+        };
+        Self::among(pod, request, None, &[(key.clone(), value.clone())].into())
+    }
+
     /// The group that `pod` means by `request`, given what `service` selects.
     pub fn new(
         pod: &Pod,
@@ -52,6 +71,16 @@ impl GroupSpec {
         if let Some((key, _)) = selects.iter().find(|(key, value)| pod.labels.get(*key) != Some(value)) {
             return not_selected(format!("the pod's label {key} is not what the Service's selector asks for"));
         }
+        Self::among(pod, request, Some(service.to_owned()), selects)
+    }
+
+    fn among(
+        pod: &Pod,
+        request: &GroupRequest,
+        service: Option<String>,
+        selects: &BTreeMap<String, String>,
+    ) -> Result<Self, CallError> {
+        let (namespace, name) = (pod.namespace.clone(), &pod.name);
         let narrow = Selector::parse(request.selector.as_deref().unwrap_or_default())?;
         if !narrow.matches(&pod.labels) {
             return Err(
@@ -67,7 +96,6 @@ impl GroupSpec {
         };
         let subgroup = job.as_ref().and_then(|job| job.id.subgroup.as_ref()).filter(|_| ranking == Ranking::Framework);
         let selector = narrow.and(selects).and(subgroup.map(|subgroup| (subgroup.label, &subgroup.value)));
-        let (namespace, service) = (namespace.clone(), service.to_owned());
         let spec = Self { namespace, service, selector, job, ranking, size: request.size };
         spec.check_rank(pod)?;
         Ok(spec)
@@ -97,9 +125,36 @@ impl GroupSpec {
     /// The group's name in `peers.json`.
     pub fn name(&self) -> String {
         match self.job().and_then(|job| job.id.subgroup.as_ref()) {
-            Some(subgroup) => format!("{}/{}/{}", self.namespace, self.service, subgroup.value),
-            None => format!("{}/{}", self.namespace, self.service),
+            Some(subgroup) => format!("{}/{}/{}", self.namespace, self.stem(), subgroup.value),
+            None => format!("{}/{}", self.namespace, self.stem()),
         }
+    }
+
+    /// Names the group's PeerGroup. Agents of different releases must agree on it, so this must never change.
+    pub fn key(&self, layout: &Layout) -> PeerGroupKey {
+        let job = self.job.as_ref().map(JobAttempt::identity).unwrap_or_default();
+        let ranking = match &self.ranking {
+            Ranking::Framework => "framework".into(),
+            Ranking::Label(label) => format!("label {label}"),
+            Ranking::Name => "name".into(),
+        };
+        let size = self.size.unwrap_or(0).to_string();
+        let hash = Sha256::digest(
+            [self.stem(), &self.selector.to_string(), &job, &layout.owner_uid, &ranking, &size].join("\n"),
+        );
+        let stem: String = self.stem().chars().take(40).collect();
+        let name = format!("{}-{}", stem.trim_end_matches('.'), hex::encode(&hash[..8]));
+        PeerGroupKey { namespace: self.namespace.clone(), name }
+    }
+
+    /// The object with which a PeerGroup goes, if the agent of `pod` makes it.
+    pub fn owner(&self, layout: &Layout, pod: &Pod) -> Controller {
+        let job = self.job().map(|job| job.framework.owner.reference(&job.id.name, &layout.owner_uid));
+        job.or_else(|| pod.controller.clone()).unwrap_or_else(|| Controller::for_pod(pod))
+    }
+
+    fn stem(&self) -> &str {
+        self.service.as_ref().or(self.job.as_ref().map(|job| &job.id.name)).map_or("", String::as_str)
     }
 
     /// What the group keeps of a pod that its selector picked, if that pod is one of its own.

@@ -32,7 +32,7 @@ pub struct GroupState {
     /// By rank. There are more than `size` only when too many pods are ranked by name.
     pub ranks: Vec<RankState>,
     /// Every pod, whether it has a rank or not.
-    placements: Vec<(Arc<GroupMember>, Placement)>,
+    pub placements: Vec<(Arc<GroupMember>, Placement)>,
 }
 
 /// The state of one rank, with the pod that holds it.
@@ -41,7 +41,7 @@ pub enum RankState {
     Empty,
     Terminating(Arc<GroupMember>),
     Finished(Arc<GroupMember>),
-    /// Its pod is in no slice, as is any pod without an address.
+    /// Its pod is in no slice, as is any pod without an address, or is on a fenced node.
     Unlisted(Arc<GroupMember>),
     Live(Arc<GroupMember>),
     /// Two pods have this rank, and neither is on its way out.
@@ -51,7 +51,7 @@ pub enum RankState {
 impl GroupState {
     pub fn new(spec: Arc<GroupSpec>, mut observed: Observed) -> Result<Self, CallError> {
         let size = spec.size.map(u64::from).or_else(|| spec.job().map(|_| observed.layout.size()));
-        let mut candidates = candidates(&observed);
+        let mut candidates = candidates(&spec, &observed);
         let superseded = superseded(&spec, &observed, &candidates);
         for &at in &superseded {
             candidates[at] = RankState::Empty;
@@ -109,6 +109,14 @@ impl RankState {
         }
     }
 
+    /// The pod that holds it, or last did.
+    pub fn pod(&self) -> Option<&Arc<GroupMember>> {
+        match self {
+            Self::Terminating(pod) | Self::Finished(pod) => Some(pod),
+            _ => self.active(),
+        }
+    }
+
     /// Whether a pod that may yet run holds it.
     pub fn is_taken(&self) -> bool {
         self.active().is_some()
@@ -133,15 +141,16 @@ impl RankState {
 }
 
 /// For each pod, the state of its rank if no other pod had that rank.
-fn candidates(observed: &Observed) -> Vec<RankState> {
+fn candidates(spec: &GroupSpec, observed: &Observed) -> Vec<RankState> {
     let listed: HashSet<&String> = observed.slices.iter().flat_map(|slice| &slice.listed).collect();
     let terminating: HashSet<&String> = observed.slices.iter().flat_map(|slice| &slice.terminating).collect();
+    let is_listed = |pod: &GroupMember| spec.service.is_none() || listed.contains(&pod.uid);
     let candidate = |pod: &Arc<GroupMember>| match pod.clone() {
         // A pod that was deleted while it ran ends as Failed or Succeeded too, and must not pass for one that finished.
         pod if pod.terminating || terminating.contains(&pod.uid) => RankState::Terminating(pod),
         // Ahead of the slices, which can go on listing a pod that has finished.
         pod if pod.stage.is_final() => RankState::Finished(pod),
-        pod if listed.contains(&pod.uid) && !pod.ips.is_empty() => RankState::Live(pod),
+        pod if is_listed(&pod) && !pod.ips.is_empty() && !pod.fenced => RankState::Live(pod),
         pod => RankState::Unlisted(pod),
     };
     observed.pods.iter().map(candidate).collect()
@@ -174,7 +183,10 @@ fn by_framework(observed: &Observed) -> Vec<Placement> {
 
 /// Pods that passed and exited keep their turn, unless replacements have left no room for them.
 fn by_name(pods: &[Arc<GroupMember>], candidates: &[RankState], size: Option<u32>) -> Vec<Placement> {
-    let passed = |state: &RankState| matches!(state, RankState::Finished(pod) if pod.released().is_some());
+    let passed = |state: &RankState| match state {
+        RankState::Finished(pod) => !pod.is_dead() && (pod.released().is_some() || pod.runs()),
+        _ => false,
+    };
     let room =
         size.is_some_and(|size| candidates.iter().filter(|it| it.is_taken() || passed(it)).count() <= size as usize);
     let ranked =

@@ -1,8 +1,10 @@
 //! The peer table: what `peers.json` holds.
 
+use std::collections::HashSet;
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
 use crate::nic::Nics;
 
@@ -66,4 +68,25 @@ pub struct Peer {
 impl Table {
     /// The version that this release writes.
     pub const VERSION: u32 = 1;
+
+    /// Whether every rank is present.
+    pub fn is_whole(&self) -> bool {
+        self.peers.len() == self.size as usize
+    }
+
+    /// This whole table, with the entries that `partial` has for its ranks. `None` if they change nothing, or do not fit.
+    pub(super) fn patched_with(mut self, partial: &Self) -> Option<Self> {
+        let mut changed = false;
+        for peer in &partial.peers {
+            let Some(entry) = self.peers.get_mut(peer.rank as usize).filter(|entry| *entry != peer) else { continue };
+            (*entry, changed) = (peer.clone(), true);
+        }
+        // Ranks that come from names shift when a pod goes.
+        let pods: HashSet<_> = self.peers.iter().map(|peer| &peer.uid).collect();
+        let fits = pods.len() == self.peers.len() && (&self.group, &self.planes) == (&partial.group, &partial.planes);
+        (changed && fits).then(|| {
+            let digest = hex::encode(&Sha256::digest(serde_json::json!(self.peers).to_string())[..16]);
+            Self { size: self.size, digest, peers: self.peers, ..partial.clone() }
+        })
+    }
 }

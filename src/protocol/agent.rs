@@ -11,7 +11,7 @@
 //! | `ward/own_lease` | runs `lease_writer`, which arms, renews and disarms |
 //! | `ward/fence_request` | asks to be fenced |
 //! | `guardian/monitor` | notices wards that are silent or ask to be fenced, and starts the next two |
-//! | `guardian/prove`, `guardian/failover` | writes `Fenced`, taints, deletes pods |
+//! | `guardian/prove`, `guardian/failover`, `guardian/evict` | writes `Fenced`, taints, ends pods |
 //! | `guardian/grant` | checks and grants a fence request |
 //! | `key_rotation` | gives the keeper its keys and its port |
 

@@ -35,6 +35,8 @@ pub enum EventReason {
     Fenced,
     /// It is tainted, and its pods are deleted.
     FailedOver,
+    /// It is tainted, but some of its pods are not gone.
+    PodsRemain,
     /// It is proven to be down, but Belay does not taint it.
     NotTainted,
     /// It is silent, and too few of its guardians are left to prove that it is down.

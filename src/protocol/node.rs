@@ -16,6 +16,10 @@ pub const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
 pub const NODE_SHUTDOWN: &str = "nodeshutdown";
 /// The taint's effect.
 pub const NO_EXECUTE: &str = "NoExecute";
+/// The key of the taint that keeps new pods off a fenced node until it has that one. Its value is the boot's ID.
+pub const FENCED_TAINT: &str = "belay.dev/fenced";
+/// Its effect.
+pub const NO_SCHEDULE: &str = "NoSchedule";
 
 /// One version of a Node.
 #[derive(Clone, Debug, PartialEq)]
@@ -48,6 +52,8 @@ pub struct Node {
     pub fence_request: Option<OperatorRequest>,
     /// Its out-of-service taint.
     pub taint: Taint,
+    /// The boot for which it has the taint [`FENCED_TAINT`].
+    pub no_schedule: Option<BootId>,
 }
 
 /// The state of a Node's out-of-service taint.
@@ -68,10 +74,14 @@ pub enum Taint {
 pub enum Edit {
     /// Set `belay.dev/boot-id`.
     SetBootId(BootId),
-    /// Add the taint, and mark it as Belay's for this boot.
+    /// Add the taint in place of the `NoSchedule` one, and mark it as Belay's for this boot.
     Taint(BootId),
     /// Remove Belay's taint and its mark.
     Untaint,
+    /// Add the taint [`FENCED_TAINT`] for this boot.
+    NoSchedule(BootId),
+    /// Remove that taint.
+    AllowScheduling,
     /// Remove an operator's request for a fence.
     DropRequest,
 }
@@ -133,6 +143,7 @@ mod tests {
             enabled: enabled.map(Into::into),
             fence_request: None,
             taint: Taint::Absent,
+            no_schedule: None,
         };
         node.desired_mode(mode).map_or_else(|reason| reason.reason().into(), |mode| format!("{mode:?}"))
     }

@@ -121,7 +121,7 @@ pub struct Fence {
     /// The boot that was fenced.
     #[serde(rename = "bootID")]
     pub boot: BootId,
-    /// The prover's wall clock, for people only.
+    /// The prover's wall clock just after the proof. Pods' conditions give it as the time by which they had stopped.
     pub at: String,
     /// The reason of its fence request, if it asked to be fenced.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -133,6 +133,9 @@ pub struct Fence {
     /// How the failover ended, once it has.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub outcome: Option<Outcome>,
+    /// The pods that keep it from ending, and what holds each.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub remaining: Option<String>,
 }
 
 /// How a failover ended.
@@ -190,6 +193,11 @@ impl Record {
 }
 
 impl Fence {
+    /// What the pods of `node` are told.
+    pub fn pod_message(&self, node: &NodeName) -> String {
+        format!("Belay has fenced node {node}, so this pod had stopped by {}", self.at)
+    }
+
     /// Why, who and when, in words.
     pub fn summary(&self) -> String {
         let why = self.requested.map_or("it went silent".into(), |reason| format!("it asked to be fenced: {reason}"));

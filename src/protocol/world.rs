@@ -13,10 +13,10 @@ use super::budget::{Budget, BudgetSlots, Slot};
 use super::command::ArmParams;
 use super::control::{Reply, Request};
 use super::event::FenceEvent;
-use super::eviction::Pod;
+use super::eviction::{Mark, Pod, Presence};
 use super::ids::{BootId, NodeName, NodeUid, Version};
 use super::node::{Edit, Mode, Node};
-use super::record::{Lease, Record};
+use super::record::{Fence, Lease, Record};
 use super::time::Time;
 use super::wire::Key;
 
@@ -38,6 +38,8 @@ pub trait Host {
     fn extra_addresses(&self) -> Option<Vec<IpAddr>>;
     /// Whether the kubelet failed its last health check.
     fn kubelet_down(&self) -> bool;
+    /// Why the kubelet has not registered this agent's CSI driver, unless it has.
+    fn csi_unregistered(&self) -> Option<String>;
     /// What the machine has on record about the end of that earlier boot.
     async fn reset_reason(&self, boot: &BootId) -> Option<String>;
 }
@@ -46,6 +48,8 @@ pub trait Host {
 pub trait Reporter {
     /// Logs an event, and records it in the cluster.
     fn announce(&self, event: FenceEvent);
+    /// Records an Event on a pod of the fenced boot that `record` names.
+    fn announce_on_pod(&self, pod: &Pod, record: &Record, message: String);
     /// Logs a change for the better.
     fn info(&self, message: &str);
     /// Logs a change for the worse.
@@ -103,8 +107,14 @@ pub trait LeaseApi {
 pub trait PodApi {
     /// The pods on a node.
     async fn pods(&self, node: &NodeName) -> Api<Vec<Pod>>;
-    /// Whether that very pod is gone, or has a `deletionTimestamp`.
-    async fn is_marked_for_deletion(&self, pod: &Pod) -> Api<bool>;
+    /// What has become of that very pod.
+    async fn presence(&self, pod: &Pod) -> Api<Presence>;
+    /// Asks for the right to write the status of a fenced node's pods. It lasts until the node is back.
+    async fn request_pod_access(&self, node: &Node) -> Api<()>;
+    /// Writes that very pod's status, if the pod is still that revision, and returns the pod as it then is.
+    async fn mark_pod(&self, pod: &Pod, mark: Mark, node: &NodeName, fence: &Fence) -> Api<Pod>;
+    /// Deletes that very pod, if it is still that revision, with a grace period that is never zero.
+    async fn terminate(&self, pod: &Pod) -> Api<()>;
     /// Deletes that very pod with no grace period. One that is gone already is a success.
     async fn force_delete(&self, pod: &Pod) -> Api<()>;
     /// The VolumeAttachments to a node that its kubelet does not use.
@@ -139,6 +149,16 @@ pub enum ApiFailure {
     Conflict,
     /// Anything else, with its cause. A write may have been committed, or may still be.
     Unknown(Arc<str>),
+}
+
+impl ApiFailure {
+    /// The cause, in words.
+    pub fn cause(&self) -> Arc<str> {
+        match self {
+            Self::Conflict => "the object has changed".into(),
+            Self::Unknown(cause) => cause.clone(),
+        }
+    }
 }
 
 /// What a watch shows of one object. That may be stale, but never goes back in time.

@@ -8,6 +8,7 @@ use http::Method;
 use http_body_util::{BodyExt, Full};
 use hyper::body::{Bytes, Incoming};
 use hyper_util::rt::TokioIo;
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 use socket2::{Domain, SockAddr, Socket, Type};
 use tokio::net::UnixStream;
@@ -53,9 +54,9 @@ impl Client {
         parse(&body.collect().await.map_err(hung_up)?.to_bytes())
     }
 
-    /// Starts a wait.
-    pub async fn wait(&self, request: &GroupRequest) -> Result<EventStream, ClientError> {
-        let body = self.send(Method::POST, "/v1/wait", serde_json::json!(request).to_string()).await?;
+    /// Posts a request to a path such as `/v1/wait`.
+    pub async fn post(&self, path: &str, request: &impl Serialize) -> Result<EventStream, ClientError> {
+        let body = self.send(Method::POST, path, serde_json::json!(request).to_string()).await?;
         Ok(EventStream { body, buffer: Vec::new() })
     }
 

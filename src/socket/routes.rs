@@ -9,16 +9,17 @@ use axum::extract::{Extension, Query, State};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-use futures::{FutureExt, Stream, StreamExt, stream};
+use futures::{FutureExt, Stream, StreamExt, TryFutureExt, stream};
 use http::StatusCode;
 use http::header::CONTENT_TYPE;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 
 use super::caller::Caller;
 use super::limits::{REQUEST_BYTES, REQUEST_TIME};
 use crate::blocking::blocking;
-use crate::peers::{Call, CallError, CallEvent, ErrorCode, GroupRequest, Peers, Table};
+use crate::peers::{Call, CallError, CallEvent, ErrorCode, GroupRequest, Peers, RunRequest, Table};
 
 /// The query of `GET /v1/peers`.
 #[derive(Debug, Default, Deserialize)]
@@ -37,6 +38,7 @@ pub fn router(peers: Peers, operator: Router) -> Router {
     let no_route = async || ErrorCode::NoRoute.because("no such route; pods call POST /v1/wait and GET /v1/peers");
     Router::new()
         .route("/v1/wait", post(wait))
+        .route("/v1/run", post(run))
         .route("/v1/peers", get(list))
         .with_state(peers)
         .merge(operator.layer(axum::middleware::from_fn(only_operator)))
@@ -78,18 +80,39 @@ async fn wait(
     Extension(caller): Extension<Caller>,
     body: Body,
 ) -> Result<Response, CallError> {
+    let request: GroupRequest = read_json(body).await?;
+    request.validate()?;
+    let process = caller.process.clone();
+    streamed(events(&peers, &caller, |call| call.wait(process, request).map_ok(table_event))?).await
+}
+
+async fn run(
+    State(peers): State<Peers>,
+    Extension(caller): Extension<Caller>,
+    body: Body,
+) -> Result<Response, CallError> {
+    let request: RunRequest = read_json(body).await?;
+    if request.group.no_barrier {
+        return Err(ErrorCode::BadRequest.because("a caller without a barrier has no generations; use /v1/wait"));
+    }
+    let process = caller.process.clone();
+    streamed(events(&peers, &caller, |call| call.run(process, request).map_ok(|order| CallEvent::Order { order }))?)
+        .await
+}
+
+/// An empty body reads as an empty object.
+async fn read_json<T: DeserializeOwned>(body: Body) -> Result<T, CallError> {
     let body = tokio::time::timeout(REQUEST_TIME, axum::body::to_bytes(body, REQUEST_BYTES)).await;
     let body =
         body.map_err(|_| ErrorCode::BadRequest.because(format!("the request took more than {REQUEST_TIME:?}")))?;
     let body =
         body.map_err(|_| ErrorCode::TooLarge.because(format!("a request may have at most {REQUEST_BYTES} bytes")))?;
-    let request: GroupRequest = match body.trim_ascii() {
-        [] => GroupRequest::default(),
-        json => serde_json::from_slice(json)
-            .map_err(|error| ErrorCode::BadRequest.because(format!("bad request: {error}")))?,
-    };
-    request.validate()?;
-    streamed(events(&peers, &caller, |call| call.wait(request))?).await
+    let json = if body.trim_ascii().is_empty() { b"{}" } else { &body[..] };
+    serde_json::from_slice(json).map_err(|error| ErrorCode::BadRequest.because(format!("bad request: {error}")))
+}
+
+fn table_event(table: Table) -> CallEvent {
+    CallEvent::Peers { table: table.into() }
 }
 
 async fn list(
@@ -102,19 +125,19 @@ async fn list(
     let planes = planes.split_terminator(',').map(str::to_owned).collect();
     let request = GroupRequest { service, size, rank_label, selector, planes, ..GroupRequest::default() };
     request.validate()?;
-    streamed(events(&peers, &caller, move |call| call.list(request, watch))?).await
+    streamed(events(&peers, &caller, move |call| call.list(request, watch).map_ok(table_event))?).await
 }
 
 /// The events of a call, and last its outcome. The stream drives the call, so a caller that hangs up ends it.
 fn events<R, F>(peers: &Peers, caller: &Caller, run: R) -> Result<impl Stream<Item = CallEvent> + use<R, F>, CallError>
 where
     R: FnOnce(Call) -> F,
-    F: Future<Output = Result<Table, CallError>> + Send + 'static,
+    F: Future<Output = Result<CallEvent, CallError>> + Send + 'static,
 {
     let (sender, mut receiver) = mpsc::channel(1);
-    let call = run(peers.call(caller.pod()?.to_owned(), caller.process.clone(), sender.clone()));
+    let call = run(peers.call(caller.pod()?.to_owned(), sender.clone()));
     let finish = async move {
-        let last = call.await.map_or_else(CallEvent::Refused, |table| CallEvent::Peers { table: table.into() });
+        let last = call.await.unwrap_or_else(CallEvent::Refused);
         let _ = sender.send(last).await;
     };
     let driver = finish.into_stream().filter_map(async |()| None);

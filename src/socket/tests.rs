@@ -32,9 +32,9 @@ async fn agent() -> Agent {
     let config = tokio::sync::watch::channel(Arc::default()).1;
     let pods = crate::node::LocalPods::watch(&cluster, "n1".into(), Vec::new());
     let operator = axum::Router::new().route("/v1/status", axum::routing::get(async || "[1]"));
-    let path = socket.clone();
+    let (path, events) = (socket.clone(), crate::node::events::EventRecorder { cluster, node: "n1".into() });
     tokio::spawn(
-        async move { serve(crate::peers::Peers::start(cluster, config, pods), &path, operator).await.unwrap() },
+        async move { serve(crate::peers::Peers::start(events, config, pods), &path, operator).await.unwrap() },
     );
     while !socket.exists() {
         tokio::task::yield_now().await;

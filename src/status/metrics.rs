@@ -5,6 +5,8 @@
 use std::sync::atomic::AtomicU64;
 use std::time::UNIX_EPOCH;
 
+use prometheus_client::encoding::{EncodeMetric, MetricEncoder, NoLabelSet};
+use prometheus_client::metrics::MetricType;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
@@ -12,6 +14,7 @@ use prometheus_client::registry::Registry;
 use serde::Serialize;
 
 use super::{Peer, Status};
+use crate::peers::RestartStats;
 use crate::protocol::message::PacketRefusal;
 use crate::protocol::quorum::attestations_needed_of;
 use crate::protocol::record::State;
@@ -20,9 +23,10 @@ use crate::protocol::record::State;
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 /// Events whose count is there from the start, so that the first one shows as an increase.
-const EVENTS: [&str; 9] = [
+const EVENTS: [&str; 10] = [
     "Fenced",
     "FailedOver",
+    "PodsRemain",
     "NotTainted",
     "CannotProve",
     "FenceRefused",
@@ -113,6 +117,24 @@ fn counts(registry: &mut Registry, status: &Status) {
     registry.register("packets_refused", "Packets that the keeper refused", counters("reason", refused));
     let packets = [("sent".into(), status.fencing.packets.sent), ("received".into(), status.fencing.packets.accepted)];
     registry.register("packets", "Packets that the keeper sent or accepted", counters("direction", packets));
+    let restarts = status.restarts.causes.iter().map(|(cause, count)| (word(cause), *count));
+    registry.register("group_restarts", "Restarts of groups whose lowest rank is here", counters("cause", restarts));
+    let help = "Time from the end of such a group's generation to the start of the next";
+    registry.register("group_recovery_seconds", help, Recoveries(status.restarts.clone()));
+}
+
+#[derive(Debug)]
+struct Recoveries(RestartStats);
+
+impl EncodeMetric for Recoveries {
+    fn encode(&self, mut encoder: MetricEncoder) -> std::fmt::Result {
+        let (sum, buckets) = (self.0.recovery_seconds, &self.0.recovery_buckets);
+        encoder.encode_histogram::<NoLabelSet>(sum, buckets.iter().map(|(_, count)| count).sum(), buckets, None)
+    }
+
+    fn metric_type(&self) -> MetricType {
+        MetricType::Histogram
+    }
 }
 
 fn word(value: impl Serialize) -> String {

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::fencing::StatusReader;
 pub use crate::fencing::status::{FencingStatus, Peer};
-use crate::peers::{GroupStatus, Groups};
+use crate::peers::{GroupStatus, Groups, RestartStats};
 
 /// One node's state at one moment.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -21,6 +21,9 @@ pub struct Status {
     pub fencing: FencingStatus,
     /// The groups that have a pod here.
     pub groups: Vec<GroupStatus>,
+    /// The restarts of those whose lowest rank is here.
+    #[serde(default)]
+    pub restarts: RestartStats,
 }
 
 /// Asks each feature for its part of the status. Cheap to clone.
@@ -34,6 +37,7 @@ impl StatusSource {
     /// The status now, or `None` once the agent is ending.
     pub async fn status(&self) -> Option<Status> {
         let fencing = self.fencing.status().await?;
-        Some(Status { version: 1, release: env!("CARGO_PKG_VERSION").into(), fencing, groups: self.groups.list() })
+        let (groups, restarts) = (self.groups.list(), self.groups.restarts().clone());
+        Some(Status { version: 1, release: env!("CARGO_PKG_VERSION").into(), fencing, groups, restarts })
     }
 }

@@ -1,6 +1,7 @@
 //! Thin, safe wrappers over the kernel. The only module that may contain unsafe code.
 #![allow(unsafe_code)]
 
+pub mod children;
 pub mod clock;
 pub mod host;
 pub mod netns;

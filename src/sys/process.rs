@@ -71,6 +71,13 @@ impl Process {
         }
     }
 
+    /// Whether it is known to have begun to exit. A lack of memory or of descriptors here says nothing of that.
+    pub fn has_exited(&self) -> bool {
+        let is_gone =
+            |error: io::Error| error.kind() == io::ErrorKind::NotFound || error.raw_os_error() == Some(libc::ESRCH);
+        self.check_running().is_err_and(is_gone)
+    }
+
     /// Whether its network namespace belongs to a user namespace other than ours, whose root rules every NIC in it.
     /// With `own_users`, a child of ours is not foreign: that is its pod's, and any that it makes lie deeper.
     /// Fails if it has begun to exit.
@@ -107,7 +114,7 @@ fn related_namespace(fd: BorrowedFd<'_>, request: libc::Ioctl) -> io::Result<Fil
 }
 
 fn exited() -> io::Error {
-    io::Error::other("it has exited")
+    io::Error::new(io::ErrorKind::NotFound, "it has exited")
 }
 
 #[cfg(test)]
@@ -153,7 +160,8 @@ mod tests {
         let pid = nix::unistd::Pid::from_raw(child.id().try_into().unwrap());
         waitid(Id::Pid(pid), WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT).unwrap();
         assert_eq!(process.cgroups().unwrap_err().to_string(), "it has exited");
+        assert!(process.has_exited());
         child.wait().unwrap();
-        assert!(process.cgroups().is_err());
+        assert!(process.cgroups().is_err() && process.has_exited());
     }
 }

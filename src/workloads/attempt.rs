@@ -60,7 +60,13 @@ impl JobAttempt {
     }
 
     pub fn layout(&self, owner: &Owner) -> Layout {
-        (self.framework.layout)(&self.id, owner)
+        Layout { owner_uid: owner.uid.clone(), ..(self.framework.layout)(&self.id, owner) }
+    }
+
+    /// Text that no other attempt or job in the namespace has. Stored names are made from it, so it must not change.
+    pub fn identity(&self) -> String {
+        let subgroup = self.id.subgroup.as_ref().map_or("", |subgroup| &subgroup.value);
+        format!("{} {} {} {subgroup}", self.framework.name, self.id.name, self.id.attempt)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::fields::{count, label_number};
+use super::fields::{count, label_number, text};
 use super::{Framework, JobId, Layout, Position, Task, Warning, WorkloadKind};
 use crate::cluster::owners::{Owner, ResourceType};
 use crate::cluster::pods::Pod;
@@ -16,7 +16,10 @@ pub const LOW_PARALLELISM: &str =
 
 pub static KIND: WorkloadKind = WorkloadKind {
     warnings: |job| job.at("spec").map(warnings).unwrap_or_default(),
-    framework: Some(Framework::new(RESOURCE, job_id, position, layout)),
+    framework: Some(Framework {
+        job_label: Some("batch.kubernetes.io/controller-uid"),
+        ..Framework::new(RESOURCE, job_id, position, layout)
+    }),
     ..WorkloadKind::new(RESOURCE, |job| job.all_mut("spec.template.spec"))
 };
 
@@ -30,8 +33,16 @@ fn position(pod: &Pod) -> Option<Position> {
 
 fn layout(_: &JobId, owner: &Owner) -> Layout {
     let spec = &owner.body["spec"];
-    let tasks = vec![task(String::new(), spec)];
-    Layout { tasks, suspended: spec["suspend"] == true, order_fix: Some(LOW_PARALLELISM), ..Layout::default() }
+    let indexes = |key: &str| text(&owner.body["status"][key]).parse().unwrap_or_default();
+    Layout {
+        tasks: vec![task(String::new(), spec)],
+        suspended: spec["suspend"] == true,
+        order_fix: Some(LOW_PARALLELISM),
+        needs_every_rank: spec["successPolicy"].is_null(),
+        completed: indexes("completedIndexes"),
+        abandoned: indexes("failedIndexes"),
+        ..Layout::default()
+    }
 }
 
 /// The pods of one Job, from its `spec`.
@@ -47,7 +58,7 @@ pub fn warnings(spec: &Node) -> Vec<Warning> {
     if spec.text_at("completionMode") != Some("Indexed") {
         warnings.push(Warning::NoRanks("its pods have no ranks; set completionMode: Indexed, or pass --size"));
     }
-    if spec.at("template.spec.subdomain").is_none() {
+    if spec.text_at("manualSelector") == Some("true") && spec.at("template.spec.subdomain").is_none() {
         warnings.push(Warning::NoService("its pods name no Service; set subdomain in the template, or pass --service"));
     }
     warnings
@@ -57,5 +68,5 @@ pub fn warnings(spec: &Node) -> Vec<Warning> {
 pub fn parallelism_warning(spec: &Node) -> Option<Warning> {
     let number = |key: &str| spec.text_at(key)?.parse::<u64>().ok();
     (number("completions")? > number("parallelism").unwrap_or(1))
-        .then_some(Warning::StartsInTurn("make parallelism equal completions"))
+        .then_some(Warning::Queued("make parallelism equal completions"))
 }

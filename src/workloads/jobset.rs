@@ -70,7 +70,11 @@ fn layout(_: &JobId, owner: &Owner) -> Layout {
         true => IN_ORDER,
         false => DEPENDS_ON,
     };
-    Layout { tasks, suspended: spec["suspend"] == true, slots: None, order_fix: Some(fix) }
+    let success = &spec["successPolicy"];
+    let needs_every_rank = success["operator"] != "Any"
+        && items(&success["targetReplicatedJobs"]).next().is_none()
+        && items(&spec["replicatedJobs"]).all(|job| job["template"]["spec"]["successPolicy"].is_null());
+    Layout { tasks, suspended: spec["suspend"] == true, order_fix: Some(fix), needs_every_rank, ..Layout::default() }
 }
 
 fn pod_specs(set: &mut Node) -> Vec<&mut Node> {

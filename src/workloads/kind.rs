@@ -24,8 +24,10 @@ pub struct WorkloadKind {
 /// A reason why the pods of a manifest would not pass the barrier. `belay inject` knows which flags lift each.
 #[derive(Clone, Copy, Debug)]
 pub enum Warning {
-    /// Some pods start only after others. The text is the fix.
+    /// Some pods start only when others are Ready. The text is the fix.
     StartsInTurn(&'static str),
+    /// Some pods start only when others have ended. The text is the fix.
+    Queued(&'static str),
     /// The pods get no ranks. The text is the cause and the fix.
     NoRanks(&'static str),
     /// No Service will select the pods. The text is the cause and the fix.
@@ -49,6 +51,10 @@ pub struct Framework {
     pub annotations: &'static [&'static str],
     /// The label that names a pod's task, if jobs have tasks.
     pub task_label: Option<&'static str>,
+    /// The label that picks the pods of one job, if its controller makes no Service. Then the job needs none.
+    pub job_label: Option<&'static str>,
+    /// Whether its pods are the members of a lasting service, which may go on with a majority once it has been whole.
+    pub keeps_quorum: bool,
     /// Whether the layout has [`super::Task::restarts`]. Then the owner is watched even when flags give the ranks.
     pub owner_counts_restarts: bool,
     /// A second object to watch, if only that can tell the attempts of a [`Subgroup`] apart.
@@ -111,6 +117,8 @@ impl Framework {
             layout,
             annotations: &[],
             task_label: None,
+            job_label: None,
+            keeps_quorum: false,
             owner_counts_restarts: false,
             subgroup_owner: None,
             task_output: |_, _| TaskOutput::default(),

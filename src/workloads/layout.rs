@@ -3,6 +3,8 @@
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
+use super::RankSet;
+
 /// The most tasks that a job may have, and that one task may depend on. A task without pods adds no rank, so the
 /// limit on ranks does not bound them.
 const MAX_TASKS: usize = 256;
@@ -16,6 +18,14 @@ pub struct Layout {
     pub slots: Option<u32>,
     /// The setting that starts some pods only after others, and how to change it.
     pub order_fix: Option<&'static str>,
+    /// Whether the job ends only when every rank has. Then a rank that has finished can wait for the rest.
+    pub needs_every_rank: bool,
+    /// The ranks that have succeeded, and will get no other pod.
+    pub completed: RankSet,
+    /// The ranks that have failed, and will get no other pod.
+    pub abandoned: RankSet,
+    /// The UID of the object that describes the job.
+    pub owner_uid: String,
 }
 
 /// One task of a job: `replicas` sets of `pods` pods each.
@@ -133,8 +143,8 @@ impl Layout {
         }
     }
 
-    /// The ranks whose pods will not be made while a pod of task `own` and of rank `waiter` is not Ready.
-    pub fn blocked_by(&self, own: &str, waiter: Option<u32>) -> Vec<u32> {
+    /// The ranks whose pods will not be made while a pod of task `own` and of rank `waiter` waits, `ready` or not.
+    pub fn blocked_by(&self, own: &str, waiter: Option<u32>, ready: bool) -> Vec<u32> {
         let mut unready = HashSet::from([own]);
         while let Some(next) = self.tasks.iter().find(|task| {
             let mut waits = task.depends_on.iter().map(|name| unready.contains(name.as_str()));
@@ -149,7 +159,7 @@ impl Layout {
             let queued =
                 |rank: u32| task.parallelism.is_some_and(|parallelism| (rank - span.start) % task.pods >= parallelism);
             let later = |rank: u32| task.ordered_ready && Some(rank) > waiter;
-            blocked.extend(span.clone().filter(|rank| follows || queued(*rank) || later(*rank)));
+            blocked.extend(span.clone().filter(|rank| queued(*rank) || (!ready && (follows || later(*rank)))));
         }
         blocked
     }

@@ -7,10 +7,12 @@ mod attempt;
 mod fields;
 mod kind;
 mod layout;
+mod rank_set;
 
 pub use attempt::{JobAttempt, JobId, Subgroup};
 pub use kind::{Framework, SubgroupOwner, SubgroupPod, TaskOutput, Warning, WorkloadKind};
 pub use layout::{Layout, Placement, Position, Task};
+pub use rank_set::RankSet;
 
 use crate::yaml::tree::Node;
 

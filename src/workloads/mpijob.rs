@@ -46,6 +46,7 @@ fn layout(_: &JobId, owner: &Owner) -> Layout {
         suspended: spec["runPolicy"]["suspend"] == true,
         slots: count(&spec["slotsPerWorker"]),
         order_fix: Some(fix),
+        ..Layout::default()
     }
 }
 

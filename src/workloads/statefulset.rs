@@ -11,7 +11,10 @@ pub const RESOURCE: ResourceType =
 
 pub static KIND: WorkloadKind = WorkloadKind {
     warnings,
-    framework: Some(Framework::new(RESOURCE, |pod| JobId::by_controller(pod, RESOURCE), position, layout)),
+    framework: Some(Framework {
+        keeps_quorum: true,
+        ..Framework::new(RESOURCE, |pod| JobId::by_controller(pod, RESOURCE), position, layout)
+    }),
     ..WorkloadKind::new(RESOURCE, |set| set.all_mut("spec.template.spec"))
 };
 

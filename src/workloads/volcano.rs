@@ -46,8 +46,8 @@ fn layout(_: &JobId, owner: &Owner) -> Layout {
     Layout {
         tasks: tasks.collect(),
         suspended: matches!(owner.body["status"]["state"]["phase"].as_str(), Some("Aborting" | "Aborted")),
-        slots: None,
         order_fix: Some("dependsOn makes a task's pods only when this task is Ready. Remove it"),
+        ..Layout::default()
     }
 }
 

@@ -147,6 +147,8 @@ fn jobs_of_every_kind_are_warned_of_when_their_pods_start_in_turn_or_lack_a_serv
     set["spec"]["replicatedJobs"][1]["template"] = json!({"spec": job["spec"]});
     assert!(warning(&set).contains("make parallelism equal completions"));
     job["spec"]["template"]["spec"].as_object_mut().unwrap().remove("subdomain");
+    assert!(!warning(&job).contains("Service"));
+    job["spec"]["manualSelector"] = true.into();
     let cron = warning(&json!({"apiVersion": "batch/v1", "kind": "CronJob", "spec": {"jobTemplate": job}}));
     assert!(cron.contains("make parallelism equal") && cron.contains("name no Service"), "{cron}");
 
@@ -156,6 +158,37 @@ fn jobs_of_every_kind_are_warned_of_when_their_pods_start_in_turn_or_lack_a_serv
         mpi["spec"]["runLauncherAsWorker"] = inside.into();
         assert_eq!(warning(&mpi).contains("AtStartup"), inside);
     }
+}
+
+#[test]
+fn run_wraps_the_command_and_either_method_replaces_the_other() {
+    let job = JOB.replace("- name: main\n", "- name: main\n          command: [torchrun, --, x]\n");
+    let once = injected("--run --plane data --max-restarts 2", &job);
+    assert_eq!(injected("--run --plane data --max-restarts 2", &once), once);
+    let (before, mut after) = (objects(&job).remove(0), objects(&once).remove(0));
+    let main = &mut after["spec"]["template"]["spec"]["containers"][0];
+    let command = "/run/belay-bin/belay run --plane data --max-restarts 2 --out /etc/peers -- torchrun -- x";
+    assert_eq!(main["command"], json!(Vec::from_iter(command.split(' '))));
+    main["command"] = json!(["torchrun", "--", "x"]);
+    main.as_object_mut().unwrap().remove("volumeMounts");
+    assert_eq!((strip(&mut after), after), (0, before));
+
+    assert_eq!(objects(&injected("", &once)), objects(&injected("", &job)));
+    let converted = injected("--run", &injected("", &job));
+    assert!(!converted.contains("belay-wait") && converted.contains("name: fetch"));
+}
+
+#[test]
+fn run_says_which_container_it_took_and_what_could_kill_it() {
+    let second = "        - {name: trainer, command: [a], livenessProbe: {exec: {command: [b]}}}\n";
+    let job = JOB.replace("- name: main\n", "- name: main\n          command: [c]\n") + second;
+    assert!(text(&inject("--run", &job).stderr).contains("its first container, main, runs under belay run"));
+    let chosen = inject("--run --container trainer", &job);
+    assert!(text(&chosen.stderr).contains("the kubelet kills container trainer"));
+    assert_eq!(objects(text(&chosen.stdout))[0]["spec"]["template"]["spec"]["containers"][0]["command"], json!(["c"]));
+
+    // Its pods are Ready while they wait, so they do not hold each other back.
+    injected("--run", &example("statefulset").replace("podManagementPolicy: Parallel", ""));
 }
 
 #[test]
@@ -191,6 +224,8 @@ fn bad_input_prints_its_cause_and_no_manifest() {
         ("", JOB.replace("- name: fetch", "name: fetch"), "`initContainers` is not a list"),
         ("", JOB.replace(" containers:", " sidecars:"), "has no containers"),
         ("--out peers", JOB.into(), "absolute path"),
+        ("--run", JOB.into(), "Job train: container main has no `command`, so its entry point is unknown"),
+        ("--run --container other", JOB.into(), "no container named other"),
         ("--size 0", JOB.into(), "at least 1"),
     ];
     for (flags, manifest, cause) in cases {

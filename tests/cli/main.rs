@@ -5,6 +5,8 @@ mod formats;
 mod inject;
 mod monitoring;
 mod operator;
+mod run;
+mod scripted_agent;
 mod wait;
 mod yaml_limits;
 

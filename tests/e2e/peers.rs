@@ -78,7 +78,9 @@ fn several_planes_in_both_families_work_without_publish_not_ready_addresses_and_
         tenant.file("train-6", "hostfile").lines().next(),
         Some(&*format!("{} slots=1", address(&table, 0, "six")))
     );
-    assert!(tenant.file("train-6", "env").contains("export NCCL_SOCKET_IFNAME='=six,data'\n"));
+    lab.await_pod(&tenant.at("train-6"));
+    let echo = ["sh", "-c", ". /etc/peers/env; echo $NCCL_SOCKET_IFNAME"];
+    assert_eq!(lab.exec(&tenant.at("train-6"), "main", &echo).ok(), "=six,data");
 }
 
 #[test]

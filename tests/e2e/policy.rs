@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use crate::groups_lab::spec;
 use lab::{BUSYBOX, Kind, Lab, NAMESPACE, OUT_OF_SERVICE, Run, eventually, secs};
 
+const ROLE_BINDING: Kind = Kind("/apis/rbac.authorization.k8s.io/v1", "rolebindings");
 const ADDED: &str = "2026-01-02T03:04:05Z";
 
 /// A client with an agent's rights.
@@ -95,6 +96,21 @@ fn fence(boot: &str, keep: &Value) -> Value {
     json!({"metadata": {"annotations": annotations}, "spec": {"taints": [keep, taint]}})
 }
 
+/// The patch with which it first keeps new pods off that node.
+fn keep_pods_off(boot: &str, effect: &str, keep: &Value) -> Value {
+    let taint = json!({"key": "belay.dev/fenced", "value": boot, "effect": effect});
+    json!({"metadata": {"annotations": {"belay.dev/fencing": "fenced"}}, "spec": {"taints": [keep, taint]}})
+}
+
+/// The RoleBinding with which it records that `node` is fenced.
+fn record_of_fence(node: &str) -> Value {
+    json!({
+        "metadata": {"name": format!("belay-fenced-node.{node}"), "namespace": NAMESPACE, "labels": {"belay.dev/fenced-node": ""}},
+        "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": "belay-fenced-node"},
+        "subjects": [{"kind": "ServiceAccount", "namespace": "belay-fenced-node", "name": node}],
+    })
+}
+
 fn lease(state: &str, guardian: &str) -> Value {
     let record = json!({"state": state, "guardians": [{"name": guardian}]}).to_string();
     json!({"metadata": {"labels": {"belay.dev/state": state}, "annotations": {"belay.dev/record": record}}})
@@ -146,6 +162,20 @@ fn a_guardian_taints_a_ward_and_only_the_ward_lifts_that() {
     itself.may_not(ward(fence("b1", &keep)), "to another node");
     guardian.may_not(ward(fence("b0", &keep)), "apart from fencing");
     guardian.may_not(ward(fence("b1", &json!({"key": "other", "effect": "NoSchedule"}))), "add only");
+
+    guardian.may(ward(keep_pods_off("b1", "NoSchedule", &keep)));
+    itself.may_not(ward(keep_pods_off("b1", "NoSchedule", &keep)), "to another node");
+    guardian.may_not(ward(keep_pods_off("b0", "NoSchedule", &keep)), "apart from fencing");
+    guardian.may_not(ward(keep_pods_off("b1", "NoExecute", &keep)), "apart from fencing");
+    guardian.may_not(ward(keep_pods_off("b1", "NoSchedule", &json!({"key": "a", "effect": "NoSchedule"}))), "add only");
+    set(keep_pods_off("b1", "NoSchedule", &keep));
+    let allow_scheduling = json!({"spec": {"taints": [keep]}});
+    itself.may(ward(allow_scheduling.clone()));
+    itself.may_not(ward(json!({"spec": {"taints": []}})), "remove only");
+    guardian.may_not(ward(allow_scheduling.clone()), "remove only");
+    guardian.may(ward(fence("b1", &keep)));
+    set(keep_pods_off("b0", "NoSchedule", &keep));
+    guardian.may(ward(allow_scheduling));
 
     set(fence("b1", &keep));
     let lift = json!({"metadata": {"annotations": {"belay.dev/taint": null}}, "spec": {"taints": [keep]}});
@@ -244,4 +274,81 @@ fn an_agent_changes_only_its_own_fields_of_local_pods_and_deletes_only_what_the_
     other.may(delete(&local));
     lab.kubectl(&["delete", "pods", "--all", "--force", "--namespace", &namespace]).ok();
     lab.delete(Kind::NODE, "far");
+}
+
+#[test]
+fn an_agent_marks_and_fails_only_the_pods_of_a_fenced_node() {
+    let lab = Lab::take(spec());
+    let namespace = lab.namespace("fenced");
+    for name in ["down", "also-down", "up"] {
+        lab.create(Kind::NODE, &json!({"metadata": {"name": name}, "spec": {"unschedulable": true}}));
+    }
+    let pod = |name: &str, node: &str, tolerations: Value, phase: &str| {
+        let containers = json!([{"name": "main", "image": BUSYBOX}]);
+        let spec = json!({"nodeName": node, "tolerations": tolerations, "containers": containers});
+        lab.create(Kind::POD, &json!({"metadata": {"namespace": namespace, "name": name}, "spec": spec}));
+        let status = format!("{namespace}/{name}/status");
+        lab.patch(Kind::POD, &status, &json!({"status": {"phase": phase}}));
+        move |body: &Value| patch(Kind::POD, &status, json!({"status": body}))
+    };
+    let (doomed, healthy) = (pod("doomed", "down", json!([]), "Running"), pod("healthy", "up", json!([]), "Running"));
+    let tolerant = pod("tolerant", "down", json!([{"operator": "Exists"}]), "Running");
+    let finished = pod("finished", "down", json!([]), "Succeeded");
+    let says = |kind: &str, status: &str| json!({"type": kind, "status": status, "reason": "NodeFenced"});
+    let unready = json!({"conditions": [says("Ready", "False")]});
+    let disrupted = json!({"conditions": [says("Ready", "False"), says("DisruptionTarget", "True")]});
+    let failed = json!({"phase": "Failed", "conditions": disrupted["conditions"]});
+    let record = |object: Value| create(ROLE_BINDING, object["metadata"]["name"].as_str().unwrap(), object.clone());
+    let revoke = |name: &str| ("DELETE", ROLE_BINDING.path(&format!("{NAMESPACE}/{name}")), json!({"dryRun": ["All"]}));
+    let agent = Agent::with_token(&lab, Some("n1"));
+    let await_leave = |(method, path, body): Write| {
+        eventually("admission has caught up", secs(30), || agent.send(method, &path, &body)["status"] != "Failure");
+    };
+
+    agent.may_not(record(record_of_fence("down")), "has Belay's taint");
+    agent.may_not(doomed(&unready), "only its own conditions");
+    agent.may_not(doomed(&failed), "only annotations, conditions");
+
+    let keep = json!({"key": "gpu", "effect": "NoSchedule"});
+    lab.patch(Kind::NODE, "down", &keep_pods_off("b1", "NoSchedule", &keep));
+    lab.patch(Kind::NODE, "also-down", &fence("b1", &keep));
+    lab.patch(Kind::NODE, "up", &json!({"metadata": {"annotations": {"belay.dev/fencing": "fenced"}}}));
+    await_leave(record(record_of_fence("down")));
+    await_leave(record(record_of_fence("also-down")));
+    agent.may_not(record(record_of_fence("up")), "has Belay's taint");
+    for (pointer, value) in [
+        ("/subjects/0/name", json!("up")),
+        ("/subjects/0/namespace", json!("default")),
+        ("/roleRef/name", json!("belay")),
+        ("/metadata/labels", json!({})),
+    ] {
+        let mut forged = record_of_fence("down");
+        *forged.pointer_mut(pointer).unwrap() = value;
+        agent.may_not(record(forged), "create only the RoleBinding");
+    }
+
+    lab.create(ROLE_BINDING, &record_of_fence("down"));
+    await_leave(doomed(&failed));
+    for agent in [&agent, &Agent::with_name(&lab, "n1")] {
+        [doomed(&unready), doomed(&disrupted), doomed(&failed), tolerant(&unready)]
+            .into_iter()
+            .for_each(|it| agent.may(it));
+        agent.may_not(healthy(&unready), "only its own conditions");
+        agent.may_not(healthy(&failed), "only annotations, conditions");
+        agent.may_not(tolerant(&disrupted), "only its own conditions");
+        agent.may_not(tolerant(&json!({"phase": "Failed"})), "only annotations, conditions");
+        agent.may_not(finished(&failed), "only annotations, conditions");
+        agent.may_not(doomed(&json!({"phase": "Succeeded"})), "only annotations, conditions");
+        agent.may_not(doomed(&json!({"podIP": "10.244.9.9"})), "only annotations, conditions");
+        agent.may_not(doomed(&json!({"conditions": [says("Ready", "True")]})), "only its own conditions");
+        agent.may_not(annotate(Kind::POD, &format!("{namespace}/doomed"), "belay.dev/member"), "only its own Node");
+        agent.may_not(revoke("belay-fenced-node.down"), "its own node is fenced");
+    }
+    Agent::with_name(&lab, "down").may(revoke("belay-fenced-node.down"));
+    Agent::with_name(&lab, "up").may_not(healthy(&failed), "only annotations, conditions");
+    Agent::with_token(&lab, None).may_not(healthy(&failed), "only annotations, conditions");
+
+    lab.delete(ROLE_BINDING, &format!("{NAMESPACE}/belay-fenced-node.down"));
+    lab.kubectl(&["delete", "pods", "--all", "--force", "--namespace", &namespace]).ok();
+    ["down", "also-down", "up"].into_iter().for_each(|name| lab.delete(Kind::NODE, name));
 }

@@ -95,7 +95,7 @@ fn ordered_ready_fails_at_once_with_the_fix_and_min_lets_it_start() {
     assert_eq!(tenant.links("train-0"), ["lo", "eth0"]);
 
     tenant.create(&with(ordered("--plane data --min 1"), json!({"metadata": {"name": "quorum"}})));
-    assert_eq!(column(&tenant.table("quorum-0"), "pod"), ["quorum-0"]);
+    tenant.await_log("quorum-0", "released: 1 of 2");
     assert_eq!(column(&tenant.table("quorum-1"), "pod"), ["quorum-0", "quorum-1"]);
 }
 

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
-use lab::{BUSYBOX, Kind, Lab, eventually, image_name, items, repo, secs};
+use lab::{BUSYBOX, Kind, Lab, Output, Run, eventually, image_name, items, repo, secs, static_binary};
 
 /// The init container of every example.
 pub const WAIT: &str = "belay-wait";
@@ -191,6 +191,24 @@ impl<'a> Tenant<'a> {
         assert_eq!(ended["exitCode"], 1, "{ended}");
         assert!(ended["message"].as_str().is_some_and(|message| message.contains(cause)), "{ended}");
         self.await_log(pod, cause);
+    }
+
+    /// Waits until the pod has an Event with this reason that says `text`.
+    #[track_caller]
+    pub fn await_event(&self, pod: &str, reason: &str, text: &str) {
+        eventually(&format!("{pod} has an Event {reason} that says {text:?}"), secs(120), || {
+            let events = self.lab.list(Kind::EVENT, &self.namespace).into_iter();
+            let events = events.filter(|event| event["involvedObject"]["name"] == pod && event["reason"] == reason);
+            let messages: Vec<_> = events.map(|event| event["message"].to_string()).collect();
+            if messages.iter().any(|message| message.contains(text)) { Ok(()) } else { Err(messages) }
+        });
+    }
+
+    /// Runs `belay groups` on this namespace, from outside the cluster's nodes.
+    pub fn groups(&self, words: &str) -> Output {
+        let mut command = self.lab.control_plane().command(static_binary("belay").to_str().unwrap());
+        command.args(["groups", "-n", &self.namespace]).args(words.split_whitespace());
+        command.arg("--kubeconfig").arg(self.lab.kubeconfig()).run()
     }
 
     /// The names of the links in the pod, up or down, less the tunnels that some kernels put in every namespace.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde_json::json;
 
 use super::watchdog::WatchdogDevice;
-use super::{Host, Kind, Lab, NAMESPACE, Watchdog, WatchdogState, network, pki, static_binary};
+use super::{Host, Kind, Lab, NAMESPACE, Watchdog, WatchdogState, cgroup, network, pki, static_binary};
 
 /// One boot of such a node. It stays off once its watchdog has reset it.
 pub struct BareNode {
@@ -41,6 +41,16 @@ impl Lab {
             &[program("belay"), "agent".into(), file("config", config), file("kubeconfig", &kubeconfig)],
         );
         BareNode { host, watchdog }
+    }
+
+    /// Starts a program in a control group and a network namespace like those of the pod with this UID, so that the
+    /// agent takes it for that pod's. Its output goes to the host's log `pods`.
+    pub fn spawn_as_pod(&self, node: &BareNode, uid: &str, words: &[&str]) {
+        let group = format!("{}/{}/pod{uid}", self.site.id, node.name());
+        cgroup::create(&group);
+        let members = cgroup::members(&group);
+        let enter = ["sh", "-ec", r#"echo $$ >"$0"; exec unshare --net "$@""#, members.to_str().unwrap()];
+        node.host.spawn("pods", &[&enter, words].concat());
     }
 
     /// Makes the Node of a host that has no kubelet, and returns a token of Belay's ServiceAccount.

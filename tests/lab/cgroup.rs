@@ -44,7 +44,12 @@ pub fn create_unified(group: &str) -> PathBuf {
 
 /// Gives a process, and those that it starts, the CPU share of `group`.
 pub fn join(group: &str, pid: Pid) {
-    write(&cpu_tree().join(group).join("cgroup.procs"), &pid.to_string());
+    write(&members(group), &pid.to_string());
+}
+
+/// The file that [`join`] writes.
+pub fn members(group: &str) -> PathBuf {
+    cpu_tree().join(group).join("cgroup.procs")
 }
 
 /// Moves a process to where it may have real-time priority. Only a kernel that budgets that by group needs this.

@@ -17,6 +17,7 @@ mod node;
 mod pki;
 mod pods;
 mod pool;
+pub mod pytorch;
 mod refusal;
 mod report;
 mod site;

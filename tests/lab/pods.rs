@@ -35,12 +35,9 @@ impl Lab {
     /// When a container first printed a line that starts with `text`, by containerd's stamp.
     pub fn logged_at(&self, pod: &str, container: &str, text: &str) -> Option<SystemTime> {
         let (namespace, name) = split(pod);
-        let log: String =
-            self.nodes().iter().map(|it| it.raw_logs(&format!("{namespace}_{name}_"), container)).collect();
-        log.lines().find_map(|line| {
-            let [time, _, _, said] = line.splitn(4, ' ').collect::<Vec<_>>()[..] else { return None };
-            said.starts_with(text).then(|| time.parse::<Timestamp>().unwrap().into())
-        })
+        let mut lines =
+            self.nodes().into_iter().flat_map(|it| it.timed_logs(&format!("{namespace}_{name}_"), container));
+        lines.find_map(|(at, said)| said.starts_with(text).then_some(at))
     }
 
     /// Runs a shell script with this machine's programs, such as `ip -j`, in a pod's network namespace.
@@ -84,6 +81,15 @@ impl Node {
             }
         }
         all
+    }
+
+    /// The lines of [`Node::logs`], each with containerd's stamp.
+    pub fn timed_logs(&self, pods: &str, container: &str) -> Vec<(SystemTime, String)> {
+        let timed = |line: &str| {
+            let [time, _, _, said] = line.splitn(4, ' ').collect::<Vec<_>>()[..] else { return None };
+            Some((time.parse::<Timestamp>().unwrap().into(), said.into()))
+        };
+        self.raw_logs(pods, container).lines().filter_map(timed).collect()
     }
 
     /// Each line is a time, a stream, F for a full line or P for a part, and the text.

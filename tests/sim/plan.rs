@@ -219,7 +219,17 @@ impl Planner<'_> {
                         let back_in = self.rng.u64(self.permit..self.permit * 5 / 2);
                         self.add(Fault::Crash(node, back_in));
                         self.lasting(2 * self.permit);
-                        self.pick(&[WriteFenced, ReadNode, Taint, ListPods, DeletePod, WriteOutcome])
+                        self.pick(&[
+                            WriteFenced,
+                            ReadNode,
+                            NoSchedule,
+                            Taint,
+                            ListPods,
+                            MarkPod,
+                            TerminatePod,
+                            DeletePod,
+                            WriteOutcome,
+                        ])
                     }
                 };
                 let (moment, skip) = (self.pick(&[Moment::Before, Moment::After]), self.pick(&[0, 0, 1]));

@@ -116,6 +116,7 @@ fn draw_setup(rng: &mut Rng) -> Setup {
     setup.seed = rng.u64(..);
     setup.command_latency = rng.u8(..5) == 0;
     setup.marks_pods_in = weighted(rng, &[(6, 50 * MS), (2, SEC), (1, FOREVER)]);
+    setup.removes_finalizers_in = weighted(rng, &[(2, 0), (2, SEC), (1, 20 * SEC)]);
     let settings = &mut setup.settings;
     settings.mode = weighted(rng, &[(93, Mode::Taint), (6, Mode::Observe), (1, Mode::Annotated)]);
     settings.budget = weighted(rng, &[(7, Budget::Percent(10)), (2, Budget::Nodes(2)), (1, Budget::Nodes(0))]);
@@ -150,5 +151,6 @@ pub fn draw_machine(rng: &mut Rng, zones: usize, timing: Timing) -> Machine {
         boots_in,
         belay_starts_in,
         kubelet_starts_in,
+        csi_registers_in: weighted(rng, &[(16, 0), (3, 20 * SEC), (1, FOREVER)]),
     }
 }

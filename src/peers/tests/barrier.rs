@@ -92,6 +92,27 @@ fn a_peer_that_passed_and_exited_counts_unprobed_but_only_for_its_digest() {
 }
 
 #[test]
+fn a_failed_pod_is_no_peer_although_it_passed() {
+    let mut api = FakeApi::statefulset(2);
+    api.release("train-0");
+    api.pod("train-0").stage = Stage::Failed;
+    assert_eq!(api.waits("train-1"), "1 of 2; rank 0 failed, and not replaced yet");
+    api.request.no_barrier = true;
+    assert_eq!(api.passes("train-1"), ["train-1"]);
+}
+
+#[test]
+fn nobody_waits_for_an_index_that_the_job_will_not_run_again() {
+    let mut api = FakeApi::new(json!({"completions": 2, "parallelism": 2}));
+    api.add("retry", "batch/v1 Job", &[("batch.kubernetes.io/job-completion-index", "1")]);
+    assert_eq!(api.waits("retry"), "1 of 2; rank 0 without a pod");
+    api.owner["status"] = json!({"completedIndexes": "0"});
+    assert_eq!(api.passes("retry"), ["retry"]);
+    api.owner["status"] = json!({"failedIndexes": "0"});
+    api.refuses("retry", &["Job train has given up on rank 0"]);
+}
+
+#[test]
 fn a_peer_that_passed_counts_while_only_the_slices_know_that_it_exited() {
     let mut api = FakeApi::statefulset(2);
     api.slices = Some(vec![Slice { listed: vec!["train-1".into()], terminating: vec![] }]);

@@ -1,8 +1,12 @@
 //! The pure parts together, on pods that are marked as their controllers mark them.
 
 mod barrier;
+mod environment;
 mod files;
+mod folder;
 mod frameworks;
+mod generations;
+mod majority;
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
@@ -136,6 +140,7 @@ impl FakeApi {
             planes: self.request.planes.clone(),
             mode: BarrierMode::of(&self.request),
             record: None,
+            run: None,
         }
     }
 

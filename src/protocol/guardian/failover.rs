@@ -1,56 +1,110 @@
-//! Turning a proof into a taint, and deleting the pods (rule 8). Each step can be repeated, so any
+//! Turning a proof into a taint, and telling how the failover ended (rule 8). Each step can be repeated, so any
 //! guardian finishes what another left (rule 8a).
 
-use std::pin::pin;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::future::select;
-use futures::{StreamExt, stream};
-
+use super::evict::Evictions;
 use super::prove::Next;
 use crate::protocol::agent::{API_DEADLINE, Agent};
 use crate::protocol::event::{EventReason, FenceEvent};
-use crate::protocol::eviction::{Eviction, Pod, evictions};
-use crate::protocol::ids::Version;
+use crate::protocol::eviction::Pod;
+use crate::protocol::ids::{BootId, listed};
 use crate::protocol::node::{Edit, Node, Taint};
 use crate::protocol::record::{Fence, Lease, Outcome, Record};
-use crate::protocol::time::{Backoff, Time};
+use crate::protocol::time::Time;
 use crate::protocol::world::{Api, ApiFailure, Base, LeaseApi, NodeApi, PodApi};
 
-const DELETES_AT_ONCE: usize = 8;
-/// The first and the longest pause between looks at whether a pod is marked for deletion.
-const POLL: (Duration, Duration) = (Duration::from_millis(5), Duration::from_millis(500));
+/// How long other guardians leave the failover to the prover. Rule 8f takes less, and a taint would cut it short.
+const PROVERS_TURN: Duration = Duration::from_secs(3);
+/// How long controllers get to remove their finalizers before operators are told.
+const PATIENCE: Duration = Duration::from_secs(5);
+/// The most pods that a report names.
+const MOST_NAMED: usize = 5;
+
+/// What one guardian remembers of one failover.
+pub(super) struct Failover {
+    boot: BootId,
+    /// When it had first been through all the pods.
+    evicted: Option<Time>,
+    /// The UIDs of the pods whose Event it has given.
+    told: BTreeSet<String>,
+    /// Operators know that pods remain, so nothing is gained by looking often.
+    pub held_up: bool,
+}
+
+enum Progress {
+    Ended(Outcome),
+    /// These pods are still there, each with what holds it. With none, a pod's status is yet to be written.
+    Remaining(Vec<String>),
+    ForeignTaint,
+}
 
 impl<W: Base + NodeApi + LeaseApi + PodApi> Agent<W> {
-    /// Carries a `Fenced` Lease one step on. `reported` is the version whose events have been given.
-    pub(super) async fn fail_over(&self, lease: &Lease, record: &Record, reported: &mut Option<Version>) -> Api<Next> {
+    /// Carries a `Fenced` Lease one step on.
+    pub(super) async fn fail_over(&self, lease: &Lease, record: &Record, known: &mut Option<Failover>) -> Api<Next> {
         let Some(fence) = &record.fence else { return Ok(Next::Done) };
-        let announce = |kind, message: String| self.world.announce(FenceEvent::about(record, kind, 0, message));
-        let node = self.same_boot(record).await?;
-        let news = reported.replace(lease.version.clone()).as_ref() != Some(&lease.version);
-        if news {
+        let announce = |reason, message| self.world.announce(FenceEvent::about(record, reason, 0, message));
+        let Some(failover) = known.as_mut().filter(|known| known.boot == record.boot) else {
+            *known = Some(Failover { boot: record.boot.clone(), evicted: None, told: BTreeSet::new(), held_up: false });
             announce(EventReason::Fenced, fence.summary());
+            if fence.prover != self.me.name {
+                self.sleep(PROVERS_TURN).await;
+            }
+            return Ok(Next::Now);
+        };
+        let write = async |outcome, remaining| {
+            let fence = Some(Arc::new(Fence { outcome, remaining, ..Fence::clone(fence) }));
+            self.world.write_lease(Some(lease), Record { fence, ..record.successor() }, API_DEADLINE).await
+        };
+        let node = self.world.node(&record.node).await?;
+        let tainted = node.as_ref().is_some_and(|node| node.taint == Taint::Ours(record.boot.clone()));
+        let mut evictions = Evictions::new(self, record, fence);
+        let progress = match node.clone().filter(|node| node.is_still(record)) {
+            Some(node) if node.taint == Taint::Foreign => Ok(Progress::ForeignTaint),
+            Some(node) => self.taint_and_evict(node, record, &mut evictions).await,
+            None => Ok(Progress::Ended(Outcome::Superseded)),
+        };
+        for pod in evictions.seen.iter().filter(|pod| failover.told.insert(pod.uid.clone())) {
+            self.world.announce_on_pod(pod, record, fence.pod_message(&record.node));
         }
-        let outcome = match &node {
-            Some(node) if node.taint == Taint::Foreign => {
-                if news {
-                    announce(
-                        EventReason::NotTainted,
-                        "it has an out-of-service taint already, which is left to its owner".into(),
-                    );
-                }
+        if evictions.kept_pods_off || node.is_some_and(|node| node.no_schedule.is_some()) {
+            self.allow_scheduling(record).await?;
+        }
+        let mut summary = "tainted out-of-service, and its pods are deleted".to_owned();
+        let outcome = match progress? {
+            Progress::Ended(outcome) => outcome,
+            Progress::ForeignTaint => {
+                let message = "it has an out-of-service taint already, which is left to its owner";
+                announce(EventReason::NotTainted, message.into());
                 return Ok(Next::Later);
             }
-            Some(node) => self.taint_and_evict(node, record).await?,
-            None => Outcome::Superseded,
-        };
-        let fence = Some(Arc::new(Fence { outcome: Some(outcome), ..Fence::clone(fence) }));
-        self.world.write_lease(Some(lease), Record { fence, ..record.successor() }, API_DEADLINE).await?;
-        match outcome {
-            Outcome::FailedOver => {
-                announce(EventReason::FailedOver, "tainted out-of-service, and its pods are deleted".into())
+            Progress::Remaining(pods) => {
+                let now = self.world.now();
+                if now.since(*failover.evicted.get_or_insert(now)) < PATIENCE {
+                    return Ok(Next::Later);
+                }
+                // Rule 8h: the Lease gets no outcome while a pod remains.
+                if !pods.is_empty() {
+                    let remaining = first_named(&pods);
+                    if fence.remaining.as_ref() != Some(&remaining) {
+                        write(None, Some(remaining.clone())).await?;
+                    }
+                    let message = format!("tainted out-of-service, but pods remain: {remaining}");
+                    self.world.announce(FenceEvent::about(record, EventReason::PodsRemain, pods.len() as u64, message));
+                    failover.held_up = true;
+                    return Ok(Next::Later);
+                }
+                summary +=
+                    "; some pods that tolerate the taint could not be marked unready, and the agent's log says why";
+                Outcome::FailedOver
             }
+        };
+        write(Some(outcome), None).await?;
+        match outcome {
+            Outcome::FailedOver => announce(EventReason::FailedOver, summary),
+            Outcome::Superseded if tainted || failover.evicted.is_some() => {}
             Outcome::Superseded => {
                 announce(EventReason::NotTainted, "it has booted again, or its Node was replaced".into())
             }
@@ -59,14 +113,25 @@ impl<W: Base + NodeApi + LeaseApi + PodApi> Agent<W> {
     }
 
     /// The Node, if it is still the boot that was proven to be over.
-    async fn same_boot(&self, record: &Record) -> Api<Option<Node>> {
+    pub(super) async fn same_boot(&self, record: &Record) -> Api<Option<Node>> {
         Ok(self.world.node(&record.node).await?.filter(|node| node.is_still(record)))
     }
 
-    async fn taint_and_evict(&self, node: &Node, record: &Record) -> Api<Outcome> {
+    async fn taint_and_evict(
+        &self,
+        mut node: Node,
+        record: &Record,
+        evictions: &mut Evictions<'_, W>,
+    ) -> Api<Progress> {
         let ours = Taint::Ours(record.boot.clone());
+        if matches!(node.taint, Taint::Absent | Taint::Lifted(_)) {
+            evictions.before_the_taint(&node).await?;
+        }
+        if evictions.kept_pods_off {
+            node = self.same_boot(record).await?.filter(|it| it.taint != Taint::Foreign).ok_or(ApiFailure::Conflict)?;
+        }
         if node.taint != ours {
-            self.world.edit_node(node, Edit::Taint(record.boot.clone())).await?;
+            self.world.edit_node(&node, Edit::Taint(record.boot.clone())).await?;
         }
         let pods = self.world.pods(&record.node).await?;
         let listed = self.world.now();
@@ -74,28 +139,39 @@ impl<W: Base + NodeApi + LeaseApi + PodApi> Agent<W> {
         match self.same_boot(record).await? {
             Some(node) if node.taint == ours => {}
             Some(_) => return Err(ApiFailure::Conflict),
-            None => return Ok(Outcome::Superseded),
+            None => return Ok(Progress::Ended(Outcome::Superseded)),
         }
-        // One pod that cannot be deleted must not keep the others.
-        let deletes = stream::iter(evictions(pods)).map(async |Eviction { pod, head_start }| {
-            self.wait_until_marked(&pod, listed + head_start).await;
-            self.world.force_delete(&pod).await
-        });
-        let deletes = deletes.buffer_unordered(DELETES_AT_ONCE);
-        deletes.fold(Ok(()), async |all, one| all.and(one)).await?;
-        Ok(Outcome::FailedOver)
+        let is_work = |pod: &Pod| (pod.must_go() && !pod.force_deleted) || pod.missing_mark().is_some();
+        let worked = pods.iter().any(is_work);
+        let refused = evictions.under_the_taint(&node, &pods, listed).await;
+        let left = if worked { self.world.pods(&record.node).await? } else { pods };
+        let holder = |pod: &Pod| match refused.get(&pod.uid) {
+            Some(cause) => cause.to_string(),
+            None if pod.finalizers.is_empty() => "not deleted yet".into(),
+            None => format!("finalizer {}", pod.finalizers.join(" and ")),
+        };
+        let remaining = left.iter().filter(|pod| pod.must_go());
+        let remaining: Vec<_> =
+            remaining.map(|pod| format!("{}/{} ({})", pod.namespace, pod.name, holder(pod))).collect();
+        let done = remaining.is_empty() && !left.iter().any(is_work);
+        Ok(if done { Progress::Ended(Outcome::FailedOver) } else { Progress::Remaining(remaining) })
     }
 
-    /// Rule 8d: returns when Kubernetes has marked the pod for deletion, or at `deadline`.
-    async fn wait_until_marked(&self, pod: &Pod, deadline: Time) {
-        let poll = async {
-            let mut pause = Backoff::default();
-            while self.world.is_marked_for_deletion(pod).await != Ok(true) {
-                self.sleep(pause.next(POLL.0, POLL.1)).await;
-            }
+    /// Removes the `NoSchedule` taint of rule 8f, if a new boot or another's taint has made it needless. A node that runs
+    /// an earlier release would keep it for ever.
+    async fn allow_scheduling(&self, record: &Record) -> Api<()> {
+        let is_spent = |node: &Node| {
+            let needed = node.is_still(record) && matches!(node.taint, Taint::Absent | Taint::Lifted(_));
+            node.no_schedule.as_ref() == Some(&record.boot) && !needed
         };
-        if self.world.now() < deadline {
-            select(pin!(poll), pin!(self.world.sleep_until(deadline))).await;
+        match self.world.node(&record.node).await?.filter(is_spent) {
+            Some(node) => self.world.edit_node(&node, Edit::AllowScheduling).await,
+            None => Ok(()),
         }
     }
+}
+
+fn first_named(pods: &[String]) -> String {
+    let more = (pods.len() > MOST_NAMED).then(|| format!("and {} more", pods.len() - MOST_NAMED));
+    listed(pods.iter().take(MOST_NAMED).chain(&more))
 }

@@ -1,5 +1,6 @@
 //! What an agent does for the nodes that it guards.
 
+mod evict;
 mod failover;
 mod grant;
 mod monitor;

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::failover::Failover;
 use crate::protocol::agent::{API_DEADLINE, Agent, RENEWAL};
 use crate::protocol::command::Command;
 use crate::protocol::event::{EventReason, FenceEvent};
-use crate::protocol::ids::{NodeName, Version, listed};
+use crate::protocol::ids::{NodeName, listed};
 use crate::protocol::proof::{Attestations, SeenVersion};
 use crate::protocol::record::{Fence, Lease, NodeMode, Record, State};
 use crate::protocol::time::Backoff;
@@ -22,8 +23,7 @@ struct ProofTask {
     seen: Option<SeenVersion>,
     /// Queries in a row that too few guardians answered.
     lacking: u32,
-    /// The Lease version under which someone else's taint was reported.
-    reported: Option<Version>,
+    failover: Option<Failover>,
 }
 
 pub(super) enum Next {
@@ -67,7 +67,8 @@ impl<W: Base + NodeApi + LeaseApi + PodApi + BudgetApi> Agent<W> {
                 Ok(Next::Later) | Err(_) => conflicts = 0,
             }
             let now = self.world.now();
-            let longest = if task.lacking > UNPROVABLE_AFTER { RENEWAL } else { timing.permit() / 3 };
+            let held_up = task.failover.as_ref().is_some_and(|failover| failover.held_up);
+            let longest = if task.lacking > UNPROVABLE_AFTER || held_up { RENEWAL } else { timing.permit() / 3 };
             let later = now + pause.next(timing.heartbeat(), longest).max(Duration::from_millis(50));
             self.world
                 .sleep_until(provable.filter(|provable| *provable > now).map_or(later, |provable| provable.min(later)))
@@ -82,7 +83,7 @@ impl<W: Base + NodeApi + LeaseApi + PodApi + BudgetApi> Agent<W> {
         seen: &SeenVersion,
         task: &mut ProofTask,
     ) -> Api<Next> {
-        let Some(mode) = record.mode() else { return self.fail_over(lease, record, &mut task.reported).await };
+        let Some(mode) = record.mode() else { return self.fail_over(lease, record, &mut task.failover).await };
         let Some(report) = self.report() else { return Ok(Next::Later) };
         let heard = report.heard(&record.ward());
         if heard.is_some_and(|heard| report.now < heard.missed_at()) {
@@ -146,6 +147,7 @@ impl<W: Base + NodeApi + LeaseApi + PodApi + BudgetApi> Agent<W> {
             prover: self.me.name.clone(),
             attested: attestations.attested,
             outcome: None,
+            remaining: None,
         };
         let fenced = Record { state: State::Fenced, fence: Some(Arc::new(fence)), ..record.successor() };
         self.world.write_lease(Some(lease), fenced, API_DEADLINE).await.map(drop)

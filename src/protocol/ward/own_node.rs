@@ -5,19 +5,21 @@ use std::time::Duration;
 
 use crate::protocol::agent::{API_DEADLINE, Agent};
 use crate::protocol::event::{EventReason, FenceEvent};
-use crate::protocol::eviction::{Eviction, evictions};
 use crate::protocol::ids::NodeUid;
 use crate::protocol::node::{Edit, Node, Taint};
 use crate::protocol::record::NodeMode;
-use crate::protocol::time::Backoff;
+use crate::protocol::time::{Backoff, Time};
 use crate::protocol::unarmed::UnarmedReason;
 use crate::protocol::world::{Api, ApiFailure, Base, NodeApi, PodApi, Watched};
 
+/// The longest that a node which is Ready keeps its taint because the CSI driver has not registered (rule 10a).
+const CSI_WAIT: Duration = Duration::from_secs(30);
+
 impl<W: Base + NodeApi + PodApi> Agent<W> {
     pub(crate) async fn maintain_own_node(&self) {
-        let (mut adopted, mut pause) = (None, Backoff::default());
+        let (mut adopted, mut back_since, mut pause) = (None, None, Backoff::default());
         loop {
-            match self.review_own_node(&mut adopted).await {
+            match self.review_own_node(&mut adopted, &mut back_since).await {
                 Ok(Progress::Done) => pause = Backoff::default(),
                 Ok(Progress::Waiting) | Err(_) => {
                     self.sleep(pause.next(Duration::from_millis(200), API_DEADLINE)).await
@@ -27,7 +29,7 @@ impl<W: Base + NodeApi + PodApi> Agent<W> {
         }
     }
 
-    async fn review_own_node(&self, adopted: &mut Option<NodeUid>) -> Api<Progress> {
+    async fn review_own_node(&self, adopted: &mut Option<NodeUid>, back_since: &mut Option<Time>) -> Api<Progress> {
         let node = match self.world.own_node() {
             // Rule 3e: until then the agent might take over a keeper that is armed in another cluster.
             _ if self.world.cluster_id().is_none() => return Ok(Progress::Done),
@@ -45,7 +47,7 @@ impl<W: Base + NodeApi + PodApi> Agent<W> {
             return Ok(Progress::Done);
         }
         let desired_mode = match &node.taint {
-            Taint::Ours(_) => return self.rejoin(node).await,
+            Taint::Ours(_) => return self.rejoin(node, back_since).await,
             Taint::Foreign => Err(UnarmedReason::ForeignTaint),
             // Until the kubelet reports this boot, no guardian would taint the node.
             _ if node.kubelet_boot != node.agent_boot => Err(UnarmedReason::KubeletBehind),
@@ -54,6 +56,10 @@ impl<W: Base + NodeApi + PodApi> Agent<W> {
         self.set_own_node(Some(node.clone()), desired_mode);
         if matches!(node.taint, Taint::Lifted(_)) {
             self.edit_own(&node, |fresh| (fresh.taint == node.taint).then_some(Edit::Untaint)).await?;
+        }
+        // Its guardian did not live to remove it.
+        if node.no_schedule.is_some() {
+            self.edit_own(&node, |fresh| fresh.no_schedule.is_some().then_some(Edit::AllowScheduling)).await?;
         }
         Ok(Progress::Done)
     }
@@ -68,7 +74,8 @@ impl<W: Base + NodeApi + PodApi> Agent<W> {
         (view.node, view.desired_mode) = (node, Some(desired_mode));
     }
 
-    async fn rejoin(&self, node: Arc<Node>) -> Api<Progress> {
+    /// `back_since` is when this agent first saw the node Ready in this boot.
+    async fn rejoin(&self, node: Arc<Node>, back_since: &mut Option<Time>) -> Api<Progress> {
         let wait_for = |what: &str| {
             self.set_own_node(Some(node.clone()), Err(UnarmedReason::Rejoining(what.into())));
             Ok(Progress::Waiting)
@@ -85,16 +92,24 @@ impl<W: Base + NodeApi + PodApi> Agent<W> {
             Some(record) if back(&node) => record,
             _ => return wait_for("it is Ready").and(Ok(Progress::Done)),
         };
+        // Rule 10a: the first pods here would fail to mount Belay's socket, and the kubelet would back off.
+        let (now, unregistered) = (self.world.now(), self.world.csi_unregistered());
+        let waited = now.since(*back_since.get_or_insert(now));
+        if let Some(why) = unregistered.as_ref().filter(|_| waited < CSI_WAIT) {
+            let what = format!("Belay's CSI driver has registered, for at most {} s: {why}", CSI_WAIT.as_secs());
+            return wait_for(&what).and(Ok(Progress::Done));
+        }
         // A guardian may still hold a list of these pods. They must be gone before the taint is, or
         // its late delete would hit a pod that runs.
-        if let Some(Eviction { pod, .. }) = evictions(self.world.pods(&node.name).await?).first() {
+        if let Some(pod) = self.world.pods(&node.name).await?.iter().find(|pod| pod.must_go()) {
             return wait_for(&format!("pod {}/{} is gone", pod.namespace, pod.name));
         }
         if let Some(attachment) = self.world.idle_attachments(&node.name).await?.first() {
             return wait_for(&format!("VolumeAttachment {attachment} is gone"));
         }
         if self.edit_own(&node, |fresh| (fresh.taint == node.taint && back(fresh)).then_some(Edit::Untaint)).await? {
-            let message = "the node is back and its old pods are gone, so its taint is removed".into();
+            let mut message = "the node is back and its old pods are gone, so its taint is removed".to_owned();
+            message.extend(unregistered.map(|why| format!("; pods cannot mount Belay's CSI volume there: {why}")));
             self.world.announce(FenceEvent::about(&record, EventReason::Rejoined, 0, message));
         }
         Ok(Progress::Waiting)

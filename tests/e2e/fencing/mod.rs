@@ -6,6 +6,8 @@ mod lifecycle;
 mod membership;
 mod operations;
 mod outages;
+mod pods;
+mod recovery;
 mod requests;
 mod rig;
 mod topology;

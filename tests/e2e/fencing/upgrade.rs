@@ -8,6 +8,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use super::rig::{Rig, start_witnesses, text};
+use crate::ranks::{PROGRAM, Ranks, plain};
 use crate::workload::Tenant;
 use lab::tools::{printed_path, script};
 use lab::{
@@ -52,11 +53,20 @@ fn an_upgrade_and_a_rollback_disturb_no_node_and_no_pod_and_a_failover_works_aft
     tenant.create_all(&objects);
     tenant.group(&PODS);
 
-    for (from, to) in [(&previous, &current), (&current, &previous)] {
-        rolls_out_unnoticed(&rig, &tenant, from, to);
-        fails_over_and_rejoins(&rig, &tenant);
-        assert_eq!(to.nodes(&rig), NODES);
-    }
+    rolls_out_unnoticed(&rig, &tenant, &previous, &current);
+    fails_over_and_rejoins(&rig, &tenant);
+    assert_eq!(current.nodes(&rig), NODES);
+
+    // The previous release cannot restart these, but must neither stop them nor keep their pods from ending.
+    let ranks = Ranks::start(&rig, "rollback", "", &plain("statefulset", PROGRAM));
+    let running = ranks.run(1, 3);
+    rolls_out_unnoticed(&rig, &tenant, &current, &previous);
+    assert!(running.iter().all(|pod| !ranks.output(pod).contains(" ends")));
+    ranks.kept(&running);
+    rig.delete(Kind::STATEFUL_SET, &ranks.at("train"));
+    eventually("their pods go", secs(120), || rig.list(Kind::POD, "rollback").is_empty());
+    fails_over_and_rejoins(&rig, &tenant);
+    assert_eq!(previous.nodes(&rig), NODES);
 }
 
 /// One version of Belay.

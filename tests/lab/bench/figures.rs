@@ -60,3 +60,15 @@ pub fn mebibytes(process: Process, field: &str) -> f64 {
     let line = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')).unwrap();
     line.trim_end_matches("kB").trim().parse::<f64>().unwrap() / 1024.0
 }
+
+/// The sum of those series of a Prometheus metric whose labels contain `label`.
+pub fn metric(metrics: &str, name: &str, label: &str) -> f64 {
+    let series = metrics.lines().filter_map(|line| line.strip_prefix(name)?.rsplit_once(' '));
+    let wanted = series.filter(|(labels, _)| (labels.is_empty() || labels.starts_with('{')) && labels.contains(label));
+    wanted.map(|(_, value)| value.parse::<f64>().unwrap()).sum()
+}
+
+/// The API server's count of the requests from ServiceAccounts, which in a lab are Belay's agents.
+pub fn agents_requests(metrics: &str) -> f64 {
+    metric(metrics, "apiserver_flowcontrol_dispatched_requests_total", r#"flow_schema="service-accounts""#)
+}

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant, SystemTime};
 
 use serde_json::Value;
 
-use crate::figures::{Sample, cpu, mebibytes, seconds, table};
-use crate::scenario::timed;
+use crate::figures::{Sample, agents_requests, cpu, mebibytes, seconds, table};
+use crate::scenario::{is_tainted, timed};
 use lab::{BareNode, Kind, Lab, NAMESPACE, OUT_OF_SERVICE, Spec, eventually, items, secs};
 
 const CONFIG: &str = "fencing: {mode: taint, profile: default}";
@@ -19,9 +19,7 @@ const SPAN: Duration = secs(60);
 const NEIGHBOURS_EACH: usize = 40;
 
 pub fn run(size: usize, outage: Duration) -> String {
-    let limit = std::fs::read_to_string("/proc/sys/net/ipv4/neigh/default/gc_thresh3").unwrap();
-    let needed = size * NEIGHBOURS_EACH;
-    assert!(limit.trim().parse::<usize>().unwrap() >= needed, "set net.ipv4.neigh.default.gc_thresh3 to {needed}");
+    check_neighbour_table(size);
     let lab = Lab::boot(Spec::new("fleet").nodes(0).install(CONFIG));
     lab.controller_manager().stop();
     lab.scheduler().stop();
@@ -40,6 +38,13 @@ pub fn run(size: usize, outage: Duration) -> String {
     let costs = table(head, rows);
     let cut = cut_some(&lab, &mut nodes);
     format!("{costs}\n{cut}\n{}", lose_the_api(&lab, &nodes, outage))
+}
+
+/// Fails unless this machine has room for the neighbours of `size` nodes.
+pub fn check_neighbour_table(size: usize) {
+    let limit = std::fs::read_to_string("/proc/sys/net/ipv4/neigh/default/gc_thresh3").unwrap();
+    let needed = size * NEIGHBOURS_EACH;
+    assert!(limit.trim().parse::<usize>().unwrap() >= needed, "set net.ipv4.neigh.default.gc_thresh3 to {needed}");
 }
 
 /// The guardians of each armed node.
@@ -71,7 +76,7 @@ fn steady_cost(lab: &Lab, nodes: &[BareNode]) -> String {
             let cpu = processes.map(cpu).iter().sum::<Duration>().as_secs_f64() * 1e3;
             [sum_of(node, "dev", "eth0:", [1, 9]), sum_of(node, "snmp", "Udp:", [0, 3]), cpu]
         });
-        (each.collect::<Vec<_>>(), requests(lab), Instant::now())
+        (each.collect::<Vec<_>>(), agents_requests(&lab.api_metrics()), Instant::now())
     };
     let (before, requests_before, start) = counters();
     std::thread::sleep(SPAN);
@@ -93,18 +98,6 @@ fn sum_of(node: &BareNode, file: &str, title: &str, columns: [usize; 2]) -> f64 
     let text = node.host.network_file(file);
     let line = text.lines().rev().find_map(|line| line.trim_start().strip_prefix(title)).unwrap();
     columns.iter().map(|column| line.split_whitespace().nth(*column).unwrap().parse::<f64>().unwrap()).sum()
-}
-
-/// The API server's count of the requests from all but itself.
-fn requests(lab: &Lab) -> f64 {
-    let metrics = lab.api_metrics();
-    let counts = metrics.lines().filter(|line| line.starts_with("apiserver_flowcontrol_dispatched_requests_total"));
-    let counts = counts.filter(|line| line.contains(r#"flow_schema="service-accounts""#));
-    counts.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
-}
-
-fn is_tainted(node: &Value) -> bool {
-    items(&node["spec"]["taints"]).iter().any(|taint| taint["key"] == OUT_OF_SERVICE)
 }
 
 /// The nodes that were reset or tainted.

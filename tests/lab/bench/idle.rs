@@ -14,7 +14,7 @@ const SPAN: Duration = secs(60);
 pub fn run() -> String {
     let config = scenario::CONFIG.replace("profile: fast", "profile: default");
     let lab = Lab::boot(Spec::new("idle").nodes(NODES).install(&config));
-    scenario::apply_workload(&lab, |_| {});
+    scenario::apply_workload(&lab);
     scenario::arm(&lab);
     for node in lab.nodes() {
         eventually("four guardians", secs(120), || {

@@ -5,6 +5,8 @@
 #[allow(dead_code)]
 #[path = "../../nic/cni.rs"]
 mod cni;
+#[path = "../cli/job.rs"]
+mod job;
 #[allow(dead_code)]
 #[path = "../../nic/net.rs"]
 mod net;
@@ -14,15 +16,15 @@ mod scenario;
 
 mod barrier;
 mod caller;
-mod failover;
 mod figures;
 mod fleet;
 mod gate;
 mod group;
 mod idle;
 mod nics;
+mod recovery;
+mod restart;
 mod stress;
-mod timeline;
 
 use std::fs;
 use std::time::Duration;
@@ -38,6 +40,15 @@ struct Args {
     /// How often each timing is taken
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
     runs: u16,
+    /// How often stock Kubernetes recovers from the loss of a node, which takes it over a minute
+    #[arg(long, default_value_t = 1)]
+    stock_runs: usize,
+    /// The faults to recover from [default: all]
+    #[arg(long, value_delimiter = ',')]
+    faults: Vec<recovery::Fault>,
+    /// The numbers of agents whose group restarts, with five ranks each
+    #[arg(long, value_delimiter = ',', default_value = "10,50,100", value_parser = clap::value_parser!(u8).range(2..=240))]
+    agents: Vec<u8>,
     /// The largest size of the fleet
     #[arg(long, default_value_t = 200, value_parser = clap::value_parser!(u8).range(60..=240))]
     nodes: u8,
@@ -51,8 +62,11 @@ struct Args {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Part {
-    /// From a cut to the taint and the replacement, beside stock Kubernetes
-    Failover,
+    /// From a crash or a node's loss until a job works again, beside stock Kubernetes
+    #[value(alias = "failover")]
+    Recovery,
+    /// The time and the API traffic of a restart of up to 500 ranks
+    Restart,
     /// From the last pod's call to every pod's release, beside DNS loops
     Barrier,
     /// Configuring NICs, beside the CNI plugins
@@ -77,7 +91,8 @@ fn main() {
         let name = part.to_possible_value().unwrap().get_name().to_owned();
         scenario::step(format!("## {name}"));
         let tables = match part {
-            Part::Failover => failover::run(runs, &folder.join("failover.svg")),
+            Part::Recovery => recovery::run(&args.faults, runs, args.stock_runs, &folder.join("failover.svg")),
+            Part::Restart => restart::run(&args.agents, runs.min(3)),
             Part::Barrier => barrier::run(runs),
             Part::Nics => nics::run(runs * 3),
             Part::Gate => gate::run(runs * 2),

@@ -1,12 +1,12 @@
 //! `make demo`. Every claim that it prints is checked first.
 
-use std::fs;
-use std::time::SystemTime;
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde_json::Value;
 
-use crate::scenario::{self, CONFIG, PODS, PORT, note, step, timed};
-use lab::{Kind, Lab, OUT_OF_SERVICE, eventually, holds_for, is_ready, items, secs};
+use crate::job::{self, Job, RANKS};
+use crate::scenario::{self, CONFIG, is_tainted, note, step, timed};
+use lab::{Kind, Lab, OUT_OF_SERVICE, Run, eventually, holds_for, secs, static_binary};
 
 pub fn run() {
     let lab = scenario::boot();
@@ -18,22 +18,24 @@ pub fn run() {
     note(CONFIG.lines().map(|line| format!("    {line}\n")).collect::<String>());
     timed("Belay has restarted", || lab.configure(CONFIG));
 
-    step("2. Start together: examples/statefulset.yaml, whose init container runs `belay wait --plane data`");
-    timed("all three pods have passed the barrier and run", || scenario::apply_workload(&lab, |_| {}));
-    show_peers(&lab);
-    let tables = PODS.map(|pod| table(&lab, pod));
-    assert!(tables.iter().all(|table| table["peers"] == tables[0]["peers"]), "the pods' tables differ: {tables:?}");
-    note(format!("All three have this table, digest {}.", tables[0]["digest"].as_str().unwrap()));
+    step("2. Start a job: belay inject --run --plane data -f examples/counter.yaml | kubectl apply -f -");
+    let job = Job { lab: &lab, namespace: "default".into() };
+    job.provision();
+    timed("three ranks have started together, and pass each step round a ring", || {
+        lab.apply("default", &job::inject(&job::counter(), &["--plane", "data"]));
+        job.await_steps(UNIX_EPOCH)
+    });
+    show_group(&lab, 1);
 
     step("3. Arm: kubectl annotate nodes --all fencing/mode=taint");
     timed("every node is armed", || scenario::arm(&lab));
     note("$ belay status");
     note(lab.belay("n1", &["status"]).ok());
 
-    let target = scenario::node_of(&lab, PODS[1]);
-    step(format!("4. Fail over: cut {target}, which runs train-1, off from every network"));
-    let (taint, replacement) = fail_over(&lab, &target);
-    show_peers(&lab);
+    let target = lab.await_pod(&pod(0))["spec"]["nodeName"].as_str().unwrap().to_owned();
+    step(format!("4. Lose a node: cut {target}, which runs rank 0, off from every network"));
+    let (taint, resumed) = recover(&job, &target);
+    show_group(&lab, 2);
 
     step(format!("5. Rejoin: plug {target} in and boot it"));
     lab.heal(&target);
@@ -44,35 +46,47 @@ pub fn run() {
     timed("it is armed again", || scenario::await_armed(&lab, &target));
 
     step("6. Lose the control plane: stop the API server for 12 s, four times the length of a permit");
-    stop_api_server(&lab);
+    stop_api_server(&job);
 
-    step(format!("From the cut: tainted in {taint:.1} s, replacement running in {replacement:.1} s."));
+    step(format!("From the cut: tainted in {taint:.1} s, counting again in {resumed:.1} s."));
     timed("the cluster is removed", || drop(lab));
-    println!("\n`make lab` leaves this cluster up to play with.");
+    println!("\n`make lab` leaves such a cluster up to play with.");
 }
 
-/// Prints the table of train-1, and checks that train-0 reaches each peer in it at its address on the plane.
-fn show_peers(lab: &Lab) {
-    for peer in items(&table(lab, PODS[1])["peers"]) {
-        let text = |value: &Value| value.as_str().unwrap().to_owned();
-        let (pod, node, ip) = (text(&peer["pod"]), text(&peer["node"]), text(&peer["planes"]["data"]["ips"][0]));
-        eventually(&format!("{pod} answers at {ip}"), secs(30), || {
-            lab.exec(PODS[0], "main", &["wget", "-qO-", &format!("http://{ip}:{PORT}")]).stdout.trim() == pod
-        });
-        note(format!("rank {}  {pod} on {node}  data {ip}  answers train-0", peer["rank"]));
+fn pod(rank: usize) -> String {
+    format!("default/count-{}", rank % RANKS)
+}
+
+/// Prints `belay groups`, and checks that all ranks have one table, and that their ring is on the plane.
+fn show_group(lab: &Lab, generation: u32) {
+    let table = |rank| lab.exec(&pod(rank), "main", &["cat", "/etc/peers/peers.json"]).json()["peers"].take();
+    let tables: Vec<Value> = (0..RANKS).map(table).collect();
+    assert!(tables.iter().all(|table| *table == tables[0]), "the pods' tables differ: {tables:?}");
+    for rank in 0..RANKS {
+        let next = tables[0][(rank + 1) % RANKS]["planes"]["data"]["ips"][0].as_str().unwrap();
+        let connections = lab.sh_in_pod_network(&pod(rank), &format!("ss -Htn state established dst {next}")).ok();
+        assert!(!connections.trim().is_empty(), "rank {rank} has no connection to {next}");
     }
+    let groups = |words: &[&str]| {
+        let mut belay = lab.control_plane().command(static_binary("belay").to_str().unwrap());
+        belay.args(["groups", "-n", "default"]).args(words).arg("--kubeconfig").arg(lab.kubeconfig()).run().ok()
+    };
+    let summary = groups(&["-o", "json"]);
+    assert!(summary.replace(' ', "").contains(&format!(r#""generation":{generation},"#)), "{summary}");
+    note(format!("$ belay groups count\n{}", groups(&["count"])));
+    note("All three have this table, and their ring runs between these addresses on the plane.");
 }
 
-fn table(lab: &Lab, pod: &str) -> Value {
-    lab.exec(pod, "main", &["cat", "/etc/peers/peers.json"]).json()
+/// The numbers of the steps that ranks have printed after `since`, with their times.
+fn steps(job: &Job, since: SystemTime) -> Vec<(SystemTime, u64)> {
+    job.log(since).into_iter().filter_map(|(at, line)| Some((at, line.strip_prefix("step ")?.parse().ok()?))).collect()
 }
 
-/// Returns the seconds from the cut to the taint, and to the running replacement.
-fn fail_over(lab: &Lab, target: &str) -> (f64, f64) {
-    let uid = |pod: &Value| pod["metadata"]["uid"].as_str().unwrap().to_owned();
-    let old = uid(&lab.await_pod(PODS[1]));
-    let written = |uid: &str| fs::metadata(lab.witness().join(uid)).and_then(|file| file.modified());
-    let cut = SystemTime::now();
+/// Returns the seconds from the cut to the taint, and to the next step.
+fn recover(job: &Job, target: &str) -> (f64, f64) {
+    let lab = job.lab;
+    eventually("the job has a checkpoint", secs(60), || steps(job, UNIX_EPOCH).iter().any(|(_, step)| *step > 5));
+    let (nodes, cut) = (lab.watch(Kind::NODE, ""), SystemTime::now());
     lab.cut(target);
     let mark = |at: SystemTime, what: &str| {
         let seconds = at.duration_since(cut).unwrap_or_default().as_secs_f64();
@@ -81,39 +95,40 @@ fn fail_over(lab: &Lab, target: &str) -> (f64, f64) {
     };
 
     let reset = eventually("the node resets", secs(60), || lab.node(target).resets().pop());
+    let (stalled, last) = steps(job, UNIX_EPOCH).pop().unwrap();
+    assert!(stalled < cut + secs(1), "the job went on without rank 0");
+    mark(stalled, &format!("the count stops at step {last}: the other ranks block on rank 0"));
     mark(reset, &format!("{target} has lost its permit, and its watchdog resets it"));
-    // The taint came between the start of the last look that missed it and the end of the first that saw it.
-    let mut untainted = cut;
-    eventually("the taint", secs(60), || {
-        let now = SystemTime::now();
-        lab.taint(target, OUT_OF_SERVICE).map(drop).or_else(|| {
-            untainted = now;
-            None
-        })
-    });
-    let taint = mark(SystemTime::now(), &format!("a guardian has proved that, and taints it {OUT_OF_SERVICE}"));
-    let is_new = |pod: &Value| uid(pod) != old && written(&uid(pod)).is_ok();
-    eventually("the replacement", secs(120), || lab.get(Kind::POD, PODS[1]).filter(is_new));
-    let there = scenario::node_of(lab, PODS[1]);
-    let replacement = mark(SystemTime::now(), &format!("a new train-1 has passed `belay wait` and runs on {there}"));
-    eventually("the replacement is Ready", secs(60), || lab.get(Kind::POD, PODS[1]).filter(is_ready));
+    let taint = eventually("the taint", secs(60), || nodes.first(is_tainted));
+    assert!(reset < taint, "{target} was tainted while it ran");
+    let taint = mark(taint, &format!("a guardian has proved that, and taints it {OUT_OF_SERVICE}"));
 
-    let margin = untainted.duration_since(written(&old).unwrap()).expect("the old pod wrote after the taint");
-    note(format!(
-        "A file outside the cluster shows the old pod's last write {:.1} s before the taint.",
-        margin.as_secs_f64()
-    ));
-    (taint, replacement)
+    let resumed = job.await_steps(cut);
+    let (_, first) = steps(job, resumed.started)[0];
+    assert!(first > 5 && first % 5 == 1 && (last - 4..=last + 1).contains(&first), "step {first} followed step {last}");
+    mark(resumed.started, "rank 0 has a new pod, and all three programs start again");
+    let stepped = mark(resumed.stepped, &format!("the job counts on from its checkpoint, with step {first}"));
+
+    let log = lab.logs(&pod(1), "main");
+    let said: Vec<_> = log.lines().filter(|line| line.contains("was lost: its node was fenced")).collect();
+    assert!(log.contains("generation 1 starts") && said.len() == 2, "{log}");
+    note(format!("Rank 1 has kept its pod, and logged:\n    {}", said.join("\n    ")));
+    (taint, stepped)
 }
 
-fn stop_api_server(lab: &Lab) {
+fn stop_api_server(job: &Job) {
+    let (lab, start) = (job.lab, SystemTime::now());
     let all_on = || lab.nodes().iter().all(|node| node.is_on() && node.watchdog().running);
     lab.api_server().stop();
     holds_for("every node stays on and armed", secs(12), all_on);
+    assert!(!steps(job, start + secs(11)).is_empty(), "the job has stopped");
     lab.api_server().start();
     lab.await_api();
     holds_for("no node is reset or tainted", secs(6), || {
         all_on() && lab.nodes().iter().all(|node| lab.taint(node.name(), OUT_OF_SERVICE).is_none())
     });
     note("No node reset and none was tainted: their guardians kept their permits running.");
+    assert!(job.log(start).iter().all(|(_, line)| line.starts_with("step ")), "{:?}", job.log(start));
+    let counted = steps(job, start);
+    note(format!("The job counted from {} to {} meanwhile, with no restart.", counted[0].1, counted.last().unwrap().1));
 }

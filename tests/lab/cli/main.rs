@@ -1,6 +1,7 @@
 //! The program behind `make demo` and `make lab`.
 
 mod demo;
+mod job;
 mod playground;
 mod scenario;
 mod server;

@@ -79,7 +79,7 @@ pub fn serve(options: &Options) {
     if !options.without_belay {
         step("Installing Belay, starting examples/statefulset.yaml, and arming");
         timed("Belay runs on every node", || lab.install(CONFIG));
-        timed("the pods run", || scenario::apply_workload(&lab, |_| {}));
+        timed("the pods run", || scenario::apply_workload(&lab));
         timed("every node is armed", || scenario::arm(&lab));
     }
     let server = Server::new(&lab, Path::new("."));

@@ -45,6 +45,8 @@ fn living(truth: &State, node: usize, object: &Node, record: &Record, peers: boo
     let banned = truth.api.tainted(node) && limit > 0 && host.boots > limit && record.fences_in_a_row >= limit;
     if !banned {
         require!(matches!(object.taint, Taint::Absent | Taint::Foreign), "n{node} has {:?}", object.taint);
+        let schedulable = object.no_schedule.is_none() || object.taint == Taint::Foreign;
+        require!(schedulable, "n{node} is back, and keeps its NoSchedule taint");
         require!(truth.api.budget.slots.iter().all(|slot| slot.node != host.name), "n{node} holds a slot");
     }
     let annotated = object.mode.as_deref() == Some("taint");

@@ -5,23 +5,25 @@
 
 mod convergence;
 mod keys;
+mod pods;
 mod source;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 pub use self::convergence::{Depth, converged};
 use crate::protocol::budget::{Budget, Slot};
+use crate::protocol::eviction::Mark;
 use crate::protocol::ids::{BootId, NodeUid};
 use crate::protocol::message::FenceReason;
 use crate::protocol::node::{Edit, Taint};
-use crate::protocol::record::{Record, State as Lease};
+use crate::protocol::record::{Outcome, Record, State as Lease};
 use crate::world::{KeySet, LONG_PAUSE, MS, Nanos, Pod, SEC, State, index};
 
 /// How the checker's panics begin, which tells them from a scenario's own assertions.
 pub const VERDICT: &str = "the checker objects";
 
-/// Two seconds and a minute and a half, on the fastest clock.
-const HEAD_START: Nanos = 1_980 * MS;
+/// Half a minute and a minute and a half, on the fastest clock.
+const CSI_WAIT: Nanos = 29 * SEC;
 const LONGEST_STAY: Nanos = 89 * SEC;
 
 /// What is about to happen.
@@ -40,7 +42,16 @@ pub enum Fact<'a> {
         node: usize,
         pod: &'a Pod,
     },
-    TolerantPodDeleted(usize),
+    PodMarked {
+        node: usize,
+        pod: &'a Pod,
+        mark: Mark,
+    },
+    /// A pod is deleted with a grace period.
+    PodTerminated {
+        node: usize,
+        pod: &'a Pod,
+    },
     /// A keeper gives up its older keys.
     KeysDropped {
         node: usize,
@@ -89,7 +100,12 @@ impl Checker {
     fn evaluate(&mut self, truth: &State, fact: Fact) -> Result<(), String> {
         match fact {
             Fact::LeaseWrite { by, node, new } => self.lease_write(truth, by, node, new)?,
-            Fact::NodeEdit { node, edit: Edit::Taint(boot), .. } => self.taint(truth, node, boot)?,
+            Fact::NodeEdit { node, edit: Edit::Taint(boot), .. } => {
+                self.taint(truth, node, boot)?;
+                pods::tainted(truth, node)?;
+            }
+            Fact::NodeEdit { node, edit: Edit::NoSchedule(boot), .. } => self.taint(truth, node, boot)?,
+            Fact::NodeEdit { edit: Edit::AllowScheduling, .. } => {}
             Fact::NodeEdit { by, node, edit } => {
                 require!(by == node, "n{by} makes the edit {edit:?} to n{node}");
                 let (entry, taint) = (&truth.api.entries[node], truth.api.node(node).map(|node| &node.taint));
@@ -97,18 +113,17 @@ impl Checker {
                     require!(taint != Some(&Taint::Foreign), "someone else's taint is removed from n{node}");
                     let early = truth.api.tainted(node) && !(entry.pods.is_empty() && entry.idle_volumes.is_empty());
                     require!(!early, "n{node} rejoins before its pods and their volumes are gone");
+                    let waited =
+                        truth.csi_registered(node) || truth.now - truth.hosts[node].boot.clock.started >= CSI_WAIT;
+                    require!(
+                        waited || !truth.api.tainted(node),
+                        "n{node} rejoins before its CSI driver has registered"
+                    );
                 }
             }
-            Fact::ForceDelete { node, pod } => {
-                let runs = pod.started_by.as_ref().is_some_and(|boot| truth.hosts[node].runs(boot));
-                require!(!runs, "a pod is force-deleted while it runs on n{node}");
-                require!(truth.api.tainted(node), "a pod of n{node} is force-deleted with no taint");
-                let early = pod.keeps_name() && !pod.marked && truth.now < truth.api.entries[node].tainted + HEAD_START;
-                require!(!early, "a pod of n{node} is force-deleted before Kubernetes had time to mark it");
-            }
-            Fact::TolerantPodDeleted(node) => {
-                return Err(format!("a pod of n{node} that tolerates the taint is deleted"));
-            }
+            Fact::PodMarked { node, pod, mark } => pods::marked(truth, node, pod, mark)?,
+            Fact::PodTerminated { node, pod } => pods::terminated(truth, node, pod)?,
+            Fact::ForceDelete { node, pod } => pods::force_deleted(truth, node, pod)?,
             Fact::KeysDropped { node, kept } => keys::dropped(truth, &self.leases, node, kept)?,
             Fact::BudgetWrite(slots) => budget_write(truth, slots)?,
             Fact::WatchdogStarts(node) => {
@@ -160,6 +175,9 @@ impl Checker {
                 require!(!host.runs(&new.boot), "{} is Fenced while it runs", new.boot);
                 let was_armed = old.is_some_and(|old| old.boot == new.boot && old.state != Lease::Unarmed);
                 require!(was_armed, "{} is Fenced, and its Lease was not Armed", new.boot);
+                if new.fence.as_ref().is_some_and(|fence| fence.outcome == Some(Outcome::FailedOver)) {
+                    pods::failed_over(truth, node, &new.boot)?;
+                }
                 self.fenced.insert(new.boot.clone(), new.uid.clone());
             }
             Lease::Armed if host.runs(&new.boot) => {

@@ -2,9 +2,8 @@
 
 use super::*;
 use crate::protocol::node::Taint;
-use crate::protocol::record::Outcome;
 use crate::seed::BRISK;
-use crate::world::{MS, Pod};
+use crate::world::MS;
 
 scenarios![
     another_guardian_finishes_wherever_the_prover_dies,
@@ -15,6 +14,8 @@ scenarios![
     a_node_that_replaces_the_fenced_one_is_not_tainted,
     a_stalled_prover_deletes_no_pod_of_the_next_boot,
     a_node_rejoins_only_once_its_old_pods_are_gone,
+    a_node_rejoins_once_its_csi_driver_has_registered,
+    a_node_whose_csi_driver_never_registers_rejoins_all_the_same,
     kubernetes_gets_one_head_start_however_many_pods_there_are,
     a_pod_goes_as_soon_as_kubernetes_has_marked_it,
     a_foreign_taint_is_left_to_its_owner,
@@ -23,27 +24,32 @@ scenarios![
 ];
 
 /// A prover's calls from the proof on, and how many of each kind come before it.
-const STEPS: [(Call, usize); 8] = [
+const STEPS: [(Call, usize); 17] = [
     (Call::ReadBudget, 0),
     (Call::WriteFenced, 0),
     (Call::ReadNode, 0),
-    (Call::Taint, 0),
     (Call::ListPods, 0),
+    (Call::NoSchedule, 0),
+    (Call::OtherWrite, 0),
+    (Call::MarkPod, 0),
+    (Call::TerminatePod, 0),
     (Call::ReadNode, 1),
     (Call::DeletePod, 0),
+    (Call::ReadNode, 2),
+    (Call::Taint, 0),
+    (Call::ListPods, 1),
+    (Call::ReadNode, 3),
+    (Call::MarkPod, 1),
+    (Call::DeletePod, 1),
     (Call::WriteOutcome, 0),
 ];
-
-fn outcome(state: &State) -> Option<Outcome> {
-    state.api.record(0)?.fence.as_ref()?.outcome
-}
 
 /// n0 dies, and n1, the only agent that runs, is killed at each step in turn.
 fn prover_dies(nodes: usize, back_in: Nanos) {
     for ((call, skip), moment) in STEPS.into_iter().flat_map(|step| [(step, Moment::Before), (step, Moment::After)]) {
         let mut sim = cluster(nodes, BRISK);
         (2..nodes).for_each(|other| sim.inject(Fault::Agent(other, ProcessFault::Stall(20 * SEC))));
-        sim.inject(Fault::Crash(0, FOREVER));
+        sim.crash_with_pods(&[NAMED, NAMED_WITH_FINALIZER, UNNAMED, UNNAMED_WITH_FINALIZER], FOREVER);
         sim.run_for(10 * SEC);
         sim.trap(moment, call, skip, 1, ProcessFault::Kill(back_in));
         sim.wait_for(10 * SEC, |state| state.hosts[1].boot.agent.is_none());
@@ -52,6 +58,7 @@ fn prover_dies(nodes: usize, back_in: Nanos) {
         }
         assert_eq!(outcome(&sim.state()), Some(Outcome::FailedOver));
         sim.wait_for_failover(0, 0);
+        assert_eq!(sim.state().api.node(0).unwrap().no_schedule, None);
     }
 }
 
@@ -85,11 +92,11 @@ fn a_node_whose_agent_is_back_before_the_kubelet_is_not_tainted() {
 }
 
 /// n0 dies, and its only guardian stalls at this step until n0 has long been back.
-fn prover_stalls(moment: Moment, call: Call) -> Sim {
+fn prover_stalls(moment: Moment, call: Call, skip: usize) -> Sim {
     let mut sim = cluster(2, BRISK);
-    sim.inject(Fault::Crash(0, FOREVER));
+    sim.crash_with_pods(&[UNNAMED], FOREVER);
     sim.inject(Fault::Annotate(1, None, Some("false")));
-    sim.trap(moment, call, 0, 1, ProcessFault::Stall(200 * SEC));
+    sim.trap(moment, call, skip, 1, ProcessFault::Stall(200 * SEC));
     sim.wait_for(20 * SEC, |state| state.coverage[Seen::AgentCaughtMidCall] == 1);
     sim.inject(Fault::PowerOn(0));
     // The scheduler has nowhere else to put pods.
@@ -101,12 +108,12 @@ fn prover_stalls(moment: Moment, call: Call) -> Sim {
 }
 
 fn a_node_that_boots_while_the_prover_stalls_is_not_tainted() {
-    assert_eq!(prover_stalls(Moment::After, Call::ReadNode).count(Seen::Taint), 0);
+    assert_eq!(prover_stalls(Moment::After, Call::ReadNode, 0).count(Seen::Taint), 0);
 }
 
 fn a_stalled_prover_deletes_no_pod_of_the_next_boot() {
-    for call in [Call::ListPods, Call::DeletePod] {
-        let sim = prover_stalls(Moment::Before, call);
+    for (call, skip) in [(Call::ListPods, 1), (Call::DeletePod, 0)] {
+        let sim = prover_stalls(Moment::Before, call, skip);
         assert_eq!((sim.count(Seen::Rejoin), sim.count(Seen::PodForceDeleted)), (1, 0));
     }
 }
@@ -125,8 +132,8 @@ fn a_node_that_replaces_the_fenced_one_is_not_tainted() {
 fn a_node_rejoins_only_once_its_old_pods_are_gone() {
     for seed in 0..12 {
         let mut sim = settled(Setup { seed, ..Setup::new(2, BRISK) });
-        sim.inject(Fault::Crash(0, FOREVER));
-        sim.trap(Moment::Before, Call::ListPods, 0, 1, ProcessFault::Stall(30 * SEC));
+        sim.crash_with_pods(&[UNNAMED], FOREVER);
+        sim.trap(Moment::Before, Call::ListPods, 1, 1, ProcessFault::Stall(30 * SEC));
         sim.inject(Fault::Annotate(1, None, Some("false")));
         sim.wait_for(20 * SEC, |state| state.api.tainted(0));
         sim.inject(Fault::PowerOn(0));
@@ -135,11 +142,30 @@ fn a_node_rejoins_only_once_its_old_pods_are_gone() {
     }
 }
 
+/// n0 has been fenced, has booted again, and is Ready but for its CSI driver.
+fn back_without_csi(registers_in: Nanos) -> Sim {
+    let mut setup = Setup::new(3, BRISK);
+    setup.machines[0].csi_registers_in = registers_in;
+    let mut sim = settled(setup);
+    sim.crash_with_pods(&[], FOREVER);
+    sim.wait_for_failover(0, 30 * SEC);
+    sim.inject(Fault::PowerOn(0));
+    sim.run_for(15 * SEC);
+    assert!(sim.state().api.record(0).unwrap().why.as_ref().unwrap().message.contains("CSI driver"));
+    sim
+}
+
+fn a_node_rejoins_once_its_csi_driver_has_registered() {
+    back_without_csi(20 * SEC).wait_for(6 * SEC, |state| !state.api.tainted(0));
+}
+
+fn a_node_whose_csi_driver_never_registers_rejoins_all_the_same() {
+    back_without_csi(FOREVER).converge();
+}
+
 fn kubernetes_gets_one_head_start_however_many_pods_there_are() {
     let mut sim = settled(Setup { marks_pods_in: FOREVER, ..Setup::new(3, BRISK) });
-    let pods = (100..140).map(|number| Pod::new(number * 3, u64::MAX - number as u64));
-    sim.state_mut().api.entries[0].pods.extend(pods);
-    sim.inject(Fault::Crash(0, FOREVER));
+    sim.crash_with_pods(&Vec::from_iter((0..41).map(|nth| NAMED_WITH_FINALIZER + nth * 12)), FOREVER);
     sim.wait_for(30 * SEC, |state| state.api.tainted(0));
     // 2 s, and 150 ms for each of 41 pods.
     sim.run_for(8 * SEC);
@@ -149,12 +175,10 @@ fn kubernetes_gets_one_head_start_however_many_pods_there_are() {
 
 fn a_pod_goes_as_soon_as_kubernetes_has_marked_it() {
     let mut sim = settled(Setup { marks_pods_in: 500 * MS, ..Setup::new(3, BRISK) });
-    let (of_stateful_set, of_replica_set) = (Pod::new(300, u64::MAX), Pod::new(302, u64::MAX - 1));
-    sim.inject(Fault::Crash(0, FOREVER));
-    sim.state_mut().api.entries[0].pods = vec![of_stateful_set, of_replica_set];
+    sim.crash_with_pods(&[NAMED_WITH_FINALIZER, UNNAMED], FOREVER);
     sim.wait_for(30 * SEC, |state| state.api.tainted(0));
     sim.run_for(400 * MS);
-    assert_eq!(Vec::from_iter(sim.state().api.entries[0].pods.iter().map(|pod| pod.ordinal)), [300]);
+    assert_eq!(Vec::from_iter(sim.state().api.entries[0].pods.iter().map(|pod| pod.ordinal)), [NAMED_WITH_FINALIZER]);
     sim.wait_for_failover(0, 700 * MS);
 }
 

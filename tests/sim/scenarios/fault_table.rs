@@ -58,6 +58,7 @@ fn a_node_that_is_cut_off_hung_or_dead_stops_and_then_is_tainted() {
         assert!(!sim.state().api.entries[0].pods.is_empty());
         fault(&mut sim);
         sim.wait_for_failover(0, 33 * SEC);
+        sim.wait_for(SEC, |state| outcome(state).is_some());
         sim.inject(Fault::PowerOn(0));
         sim.heal();
         assert!(

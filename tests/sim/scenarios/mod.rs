@@ -18,26 +18,43 @@ mod fault_table;
 mod guardians;
 mod keys;
 mod permit;
+mod pods;
 mod proof;
 mod requests;
 
 use crate::check::Depth;
 use crate::protocol::event::EventReason;
-use crate::protocol::record::State as Lease;
+use crate::protocol::record::{Outcome, State as Lease};
 use crate::protocol::time::Timing;
 use crate::seed::converge;
 use crate::world::{
-    AgentTrap, ApiFault, Call, Disruption, FOREVER, Fault, LinkFault, MOST_DRIFT, Moment, Nanos, Nodes, ProcessFault,
-    SEC, Seen, Setup, Sim, State, index,
+    AgentTrap, ApiFault, Call, Disruption, FOREVER, Fault, LinkFault, MOST_DRIFT, Moment, Nanos, Nodes, Pod,
+    ProcessFault, SEC, Seen, Setup, Sim, State, index,
 };
+
+/// The ordinals of a StatefulSet's pods, whose names return, and of a Job's.
+const NAMED: usize = 300;
+const NAMED_WITH_FINALIZER: usize = 301;
+const UNNAMED: usize = 302;
+const UNNAMED_WITH_FINALIZER: usize = 305;
 
 pub type Scenario = (&'static str, fn());
 
 pub fn all() -> impl Iterator<Item = Scenario> {
-    [arming::ALL, failover::ALL, fault_table::ALL, guardians::ALL, keys::ALL, permit::ALL, proof::ALL, requests::ALL]
-        .into_iter()
-        .flatten()
-        .copied()
+    [
+        arming::ALL,
+        failover::ALL,
+        fault_table::ALL,
+        guardians::ALL,
+        keys::ALL,
+        permit::ALL,
+        pods::ALL,
+        proof::ALL,
+        requests::ALL,
+    ]
+    .into_iter()
+    .flatten()
+    .copied()
 }
 
 /// A cluster that has converged, in which each node has all the guardians that it can have.
@@ -60,7 +77,24 @@ fn skewed(nodes: usize, timing: Timing) -> Setup {
     setup
 }
 
+/// How the failover of n0 has ended.
+fn outcome(state: &State) -> Option<Outcome> {
+    state.api.record(0)?.fence.as_ref()?.outcome
+}
+
 impl Sim {
+    /// n0 dies while it runs these pods and no others.
+    fn crash_with_pods(&mut self, ordinals: &[usize], back_in: Nanos) {
+        let boot = Some(self.state().hosts[0].boot.id.clone());
+        let running = |ordinal: &usize| Pod {
+            started_by: boot.clone(),
+            reported_by: boot.clone(),
+            ..Pod::new(*ordinal, u64::MAX - *ordinal as u64)
+        };
+        self.state_mut().api.entries[0].pods = ordinals.iter().map(running).collect();
+        self.inject(Fault::Crash(0, back_in));
+    }
+
     fn inject(&mut self, fault: Fault) {
         self.state_mut().inject(fault);
     }

@@ -4,18 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Nanos, Seen, State};
+use super::{Nanos, Pod, Seen, State};
 use crate::check::Fact;
 use crate::protocol::VERSION;
 use crate::protocol::budget::{BudgetSlots, Slot};
 use crate::protocol::choice::ring_position;
-use crate::protocol::ids::{BootId, NodeName, NodeUid, Version, listed};
+use crate::protocol::ids::{NodeName, NodeUid, Version, listed};
 use crate::protocol::node::{Edit, Node, Taint};
 use crate::protocol::record::{self, Lease, Outcome, Record};
 use crate::protocol::world::{Api, ApiFailure};
-
-/// The UID of the pod on each node that tolerates the taint, as Belay's own does.
-pub const TOLERANT_POD: u64 = 0;
 
 #[derive(Default)]
 pub struct Store {
@@ -40,30 +37,15 @@ pub struct Entry {
     pub long_pause_ended: Option<Nanos>,
     /// When it last reported that the runtime was down.
     pub runtime_reported_down: Option<Nanos>,
+    /// The pods that do not tolerate the taint.
     pub pods: Vec<Pod>,
+    /// The one that does, as Belay's own.
+    pub tolerant: Pod,
+    /// The UIDs of the pods that guardians deleted before the taint, and when.
+    pub deleted_early: Vec<(u64, Nanos)>,
+    /// The UIDs of the pods whose status a guardian has tried to write.
+    pub marks_sent: BTreeSet<u64>,
     pub idle_volumes: Vec<usize>,
-}
-
-/// A pod that does not tolerate the taint.
-#[derive(Clone, Debug)]
-pub struct Pod {
-    pub ordinal: usize,
-    pub uid: u64,
-    /// The boot that last started its containers.
-    pub started_by: Option<BootId>,
-    /// Kubernetes has marked it for deletion.
-    pub marked: bool,
-}
-
-impl Pod {
-    pub fn new(ordinal: usize, uid: u64) -> Self {
-        Self { ordinal, uid, started_by: None, marked: false }
-    }
-
-    /// Whether it is a StatefulSet's, as two in three are. The others are a ReplicaSet's.
-    pub fn keeps_name(&self) -> bool {
-        self.ordinal % 3 != 2
-    }
 }
 
 pub fn index(name: &NodeName) -> usize {
@@ -132,14 +114,17 @@ impl State {
                 self.api.entries[node].tainted = self.now;
                 self.after(self.setup.marks_pods_in, move |state| state.mark_pods(node));
             }
+            (Edit::NoSchedule(_), _) => self.coverage.note(Seen::NoSchedule),
             (Edit::Untaint, Taint::Ours(_)) => self.coverage.note(Seen::Rejoin),
             _ => {}
         }
         self.show_checker(Fact::NodeEdit { by, node, edit: &edit });
         self.change_node(node, |node| match edit {
             Edit::SetBootId(boot) => node.agent_boot = Some(boot),
-            Edit::Taint(boot) => node.taint = Taint::Ours(boot),
-            Edit::Untaint => node.taint = Taint::Absent,
+            Edit::Taint(boot) => (node.taint, node.no_schedule) = (Taint::Ours(boot), None),
+            Edit::Untaint => (node.taint, node.no_schedule) = (Taint::Absent, None),
+            Edit::NoSchedule(boot) => node.no_schedule = Some(boot),
+            Edit::AllowScheduling => node.no_schedule = None,
             Edit::DropRequest => node.fence_request = None,
         });
         Ok(())
@@ -206,32 +191,6 @@ impl State {
         once.filter_map(|node| self.read_lease(by, *node)?.record)
             .filter(|it| it.guardians.includes(guardian))
             .collect()
-    }
-
-    pub(super) fn force_delete(&mut self, by: usize, node: usize, uid: u64) {
-        if uid == TOLERANT_POD {
-            self.show_checker(Fact::TolerantPodDeleted(node));
-        }
-        let Some(pod) = self.api.entries[node].pods.iter().find(|pod| pod.uid == uid).cloned() else { return };
-        trace!(self, by, "force-deletes {pod:?} of n{node}");
-        self.show_checker(Fact::ForceDelete { node, pod: &pod });
-        self.coverage.note(Seen::PodForceDeleted);
-        self.remove_pods(node, |pod| pod.uid == uid);
-    }
-
-    /// Kubernetes' own taint eviction.
-    fn mark_pods(&mut self, node: usize) {
-        let tainted = self.api.tainted(node);
-        self.api.entries[node].pods.iter_mut().for_each(|pod| pod.marked |= tainted);
-    }
-
-    /// Its controller makes a new pod for each one that is gone.
-    pub(super) fn remove_pods(&mut self, node: usize, which: impl Fn(&Pod) -> bool) {
-        let entry = &mut self.api.entries[node];
-        for pod in entry.pods.extract_if(.., |pod| which(pod)) {
-            entry.idle_volumes.push(pod.ordinal);
-            self.api.pending_pods.push(pod.ordinal);
-        }
     }
 
     pub(super) fn write_budget(&mut self, by: usize, version: Option<Version>, slots: Vec<Slot>) -> Api<()> {

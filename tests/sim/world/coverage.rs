@@ -15,7 +15,8 @@ macro_rules! seen {
 }
 
 seen! {
-    Arming, Disarming, GuardianChangeSent, GuardianChange, Query, Fence, Taint, PodForceDeleted, Superseded, Rejoin,
+    Arming, Disarming, GuardianChangeSent, GuardianChange, Query, Fence, Taint, NoSchedule, PodForceDeleted,
+    PodDeletedBeforeTaint, PodFailed, Superseded, Rejoin,
     WatchdogReset, SysrqReset, RequestedReset, SlotTaken, SlotReturned, WouldFence, Conflict, WriteUnanswered,
     WriteLandedLate, CommandCarriedOutLate, KeeperCaughtMidAction, AgentCaughtMidCall, FeedOnClose, ReopenedWhileRunning,
     HeldUnstoppable, SaveFailed, PacketRefused, PacketWithNoSharedKey, KeyDropped,

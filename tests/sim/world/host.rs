@@ -37,6 +37,8 @@ pub struct Machine {
     /// From a boot to the start of Belay, and of the kubelet.
     pub belay_starts_in: Nanos,
     pub kubelet_starts_in: Nanos,
+    /// From a boot until the kubelet has registered Belay's CSI driver.
+    pub csi_registers_in: Nanos,
 }
 
 impl Default for Machine {
@@ -53,6 +55,7 @@ impl Default for Machine {
             boots_in: FOREVER,
             belay_starts_in: 500 * MS,
             kubelet_starts_in: 0,
+            csi_registers_in: 0,
         }
     }
 }

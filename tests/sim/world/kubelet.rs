@@ -26,6 +26,11 @@ impl State {
         boot.running && self.now >= boot.kubelet_from.max(boot.frozen_until) && !down
     }
 
+    pub fn csi_registered(&self, node: usize) -> bool {
+        let host = &self.hosts[node];
+        self.now - host.boot.clock.started >= host.machine.csi_registers_in
+    }
+
     pub(super) fn kubernetes_round(&mut self, node: usize) {
         self.api.entries[node].idle_volumes.clear();
         self.kubelet_sync(node);
@@ -60,17 +65,20 @@ impl State {
             (node.kubelet_boot, node.runtime_down, node.addresses) = (boot.clone(), runtime_down, vec![ip]);
         });
         let Some(object) = self.api.node(node) else { return };
+        let (ready, schedulable) = (object.ready, object.no_schedule.is_none());
         if matches!(object.taint, Taint::Ours(_) | Taint::Foreign) {
             // The pods are evicted, and take a while to end.
             let ended = self.chance(50);
             self.remove_pods(node, |_| ended);
-        } else if object.ready {
-            if let Some(ordinal) = self.api.pending_pods.pop() {
+        } else if ready {
+            self.remove_pods(node, |pod| pod.marked);
+            if schedulable && let Some(ordinal) = self.api.pending_pods.pop() {
                 let uid = self.fresh_id();
                 self.api.entries[node].pods.push(Pod::new(ordinal, uid));
             }
-            self.api.entries[node].pods.iter_mut().for_each(|pod| pod.started_by = boot.clone());
+            self.api.entries[node].pods.iter_mut().for_each(|pod| pod.sync(&boot));
         }
+        self.api.entries[node].tolerant.sync(&boot);
     }
 
     fn register(&mut self, node: usize) {
@@ -90,6 +98,7 @@ impl State {
             enabled: None,
             fence_request: None,
             taint: Taint::Absent,
+            no_schedule: None,
         };
         trace!(self, node, "kubelet registers {}", new.uid);
         self.put_node(node, Some(new));

@@ -20,6 +20,7 @@ mod keeper;
 mod kubelet;
 mod meter;
 mod network;
+mod pods;
 mod secret;
 mod time;
 mod watchdog;
@@ -30,7 +31,7 @@ use std::task::Waker;
 use fastrand::Rng;
 
 pub use self::agent::{AgentTrap, Call, Misconfiguration};
-pub use self::api::{Pod, Store, index};
+pub use self::api::{Store, index};
 pub use self::coverage::{Coverage, Seen};
 pub use self::disruption::{ApiFault, Disruption, Disruptions, LinkFault, Nodes};
 pub use self::executor::Sim;
@@ -40,6 +41,7 @@ pub use self::keeper::{KeeperTrap, Use};
 pub use self::kubelet::LONG_PAUSE;
 pub use self::meter::Meter;
 use self::network::Packet;
+pub use self::pods::Pod;
 pub use self::secret::{KeySet, Secret};
 use self::time::Queue;
 pub use self::time::{FOREVER, MOST_DRIFT, MS, Nanos, SEC, nanos};
@@ -62,6 +64,12 @@ pub struct Setup {
     pub command_latency: bool,
     /// How long after a taint Kubernetes marks the node's pods for deletion.
     pub marks_pods_in: Nanos,
+    /// How long the controllers' cache still holds a pod that a guardian has deleted.
+    pub pod_cache_lag: Nanos,
+    /// How long a controller takes to remove its finalizer from a pod.
+    pub removes_finalizers_in: Nanos,
+    /// Admission never lets guardians write pods' statuses, and is slow to say so.
+    pub refuses_statuses: bool,
     /// 1 prints what happens, and 2 each packet and each feed too.
     pub trace: u8,
 }
@@ -85,6 +93,9 @@ impl Setup {
             settings,
             command_latency: false,
             marks_pods_in: 50 * MS,
+            pod_cache_lag: 0,
+            refuses_statuses: false,
+            removes_finalizers_in: 0,
             trace,
         }
     }

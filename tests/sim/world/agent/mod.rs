@@ -45,10 +45,14 @@ pub enum Call {
     WriteFenced,
     WriteOutcome,
     ReadNode,
+    NoSchedule,
     Taint,
     EditOwnNode,
     ListPods,
+    MarkPod,
+    TerminatePod,
     DeletePod,
+    OtherWrite,
     ReadBudget,
     WriteBudget,
     CreateKey,
@@ -85,9 +89,8 @@ impl Call {
         match self {
             ReadOwnLease | ReadLease | ReadNode | ReadBudget | OtherRead => Verb::Get,
             ListPods | OtherList => Verb::List,
-            WriteOwnLease | WriteFenced | WriteOutcome | Taint | EditOwnNode | DeletePod | WriteBudget | CreateKey => {
-                Verb::Write
-            }
+            WriteOwnLease | WriteFenced | WriteOutcome | Taint | EditOwnNode | DeletePod | WriteBudget | CreateKey
+            | NoSchedule | MarkPod | TerminatePod | OtherWrite => Verb::Write,
         }
     }
 }

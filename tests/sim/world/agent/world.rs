@@ -8,16 +8,17 @@ use super::{AgentRun, Call, Misconfiguration, SimWorld};
 use crate::protocol::budget::{BudgetSlots, Slot};
 use crate::protocol::control::{Reply, Request};
 use crate::protocol::event::{EventReason, FenceEvent};
-use crate::protocol::eviction::{Pod, Toleration};
+use crate::protocol::eviction::{Mark, Pod, Presence};
 use crate::protocol::ids::{BootId, NodeName, NodeUid, Version};
 use crate::protocol::node::{Edit, Node};
-use crate::protocol::record::{Lease, Record};
+use crate::protocol::record::{Fence, Lease, Record};
 use crate::protocol::time::Time;
 use crate::protocol::wire::Key;
 use crate::protocol::world::{
-    Api, BudgetApi, Clock, ClusterId, Host, KeeperLink, KeyApi, LeaseApi, NodeApi, PodApi, Reporter, Settings, Watched,
+    Api, ApiFailure, BudgetApi, Clock, ClusterId, Host, KeeperLink, KeyApi, LeaseApi, NodeApi, PodApi, Reporter,
+    Settings, Watched,
 };
-use crate::world::api::{TOLERANT_POD, changes_guardians, index};
+use crate::world::api::{changes_guardians, index};
 use crate::world::{ApiFault, Disruption, MS, Nanos, SEC, Seen, State, nanos};
 
 const DEADLINE: Nanos = 5 * SEC;
@@ -46,15 +47,22 @@ impl SimWorld {
             && !state.disruptions.any(is_stale)
     }
 
+    async fn pass_webhook(&self, pod: &Pod) -> Api<()> {
+        self.hang_if(|state| state.find_pod(pod).is_some_and(|pod| pod.undeletable)).await
+    }
+
+    async fn hang_if(&self, is_hung: impl Fn(&State) -> bool) -> Api<()> {
+        let (now, hangs) = (self.state.borrow().now, is_hung(&self.state.borrow()));
+        if hangs {
+            self.wait(now + DEADLINE, None).await;
+            return Err(ApiFailure::Unknown("a webhook timed out".into()));
+        }
+        Ok(())
+    }
+
     fn log(&self, message: &str) {
         trace!(self.state.borrow(), self.node, "logs: {message}");
     }
-}
-
-/// The node and the number in a pod's UID.
-fn locate(pod: &Pod) -> (usize, u64) {
-    let (node, uid) = pod.uid.split_once('/').expect("a UID from the list of pods");
-    (node.parse().unwrap(), uid.parse().unwrap())
 }
 
 impl Clock for SimWorld {
@@ -85,6 +93,10 @@ impl Host for SimWorld {
         !self.state.borrow().kubelet_runs(self.node)
     }
 
+    fn csi_unregistered(&self) -> Option<String> {
+        (!self.state.borrow().csi_registered(self.node)).then(|| "the kubelet has not found it".into())
+    }
+
     async fn reset_reason(&self, _: &BootId) -> Option<String> {
         None
     }
@@ -100,6 +112,10 @@ impl Reporter for SimWorld {
             }
             state.events.push(event);
         }
+    }
+
+    fn announce_on_pod(&self, pod: &Pod, _: &Record, message: String) {
+        self.log(&format!("{}: {message}", pod.name));
     }
 
     fn info(&self, message: &str) {
@@ -155,7 +171,12 @@ impl NodeApi for SimWorld {
     }
 
     async fn edit_node(&self, node: &Node, edit: Edit) -> Api<()> {
-        let call = if matches!(edit, Edit::Taint(_)) { Call::Taint } else { Call::EditOwnNode };
+        let call = match edit {
+            Edit::Taint(_) => Call::Taint,
+            Edit::NoSchedule(_) => Call::NoSchedule,
+            Edit::AllowScheduling => Call::OtherWrite,
+            _ => Call::EditOwnNode,
+        };
         let (by, node, version) = (self.node, index(&node.name), node.version.clone());
         self.call(call, DEADLINE, move |state| state.edit_node(by, node, &version, edit)).await
     }
@@ -218,36 +239,41 @@ impl LeaseApi for SimWorld {
 impl PodApi for SimWorld {
     async fn pods(&self, node: &NodeName) -> Api<Vec<Pod>> {
         let node = index(node);
-        let pod = move |name: String, uid: u64, kind: &str| Pod {
-            namespace: "default".into(),
-            name,
-            uid: format!("{node}/{uid}"),
-            controller: Some(("apps/v1".into(), kind.into())),
-            tolerations: Vec::new(),
-        };
         self.read(Call::ListPods, move |state| {
-            let tolerations = vec![Toleration { operator: "Exists".into(), ..Toleration::default() }];
-            let tolerant = Pod { tolerations, ..pod("belay".into(), TOLERANT_POD, "DaemonSet") };
-            let workloads = state.api.entries[node].pods.iter().map(|it| {
-                pod(format!("app-{}", it.ordinal), it.uid, if it.keeps_name() { "StatefulSet" } else { "ReplicaSet" })
-            });
-            workloads.chain([tolerant]).collect()
+            let entry = &state.api.entries[node];
+            entry.pods.iter().chain([&entry.tolerant]).map(|pod| pod.as_read(node)).collect()
         })
         .await
     }
 
-    async fn is_marked_for_deletion(&self, pod: &Pod) -> Api<bool> {
-        let (node, uid) = locate(pod);
-        self.read(Call::OtherRead, move |state| {
-            state.api.entries[node].pods.iter().all(|it| it.uid != uid || it.marked)
-        })
-        .await
+    async fn presence(&self, pod: &Pod) -> Api<Presence> {
+        let pod = pod.clone();
+        self.read(Call::OtherRead, move |state| state.presence(&pod)).await
+    }
+
+    async fn request_pod_access(&self, _: &Node) -> Api<()> {
+        self.hang_if(|state| state.setup.refuses_statuses).await?;
+        self.call(Call::OtherWrite, DEADLINE, |_| Ok(())).await
+    }
+
+    async fn mark_pod(&self, pod: &Pod, mark: Mark, _: &NodeName, _: &Fence) -> Api<Pod> {
+        let (by, pod) = (self.node, pod.clone());
+        self.state.borrow_mut().note_mark_sent(&pod);
+        self.hang_if(|state| state.setup.refuses_statuses).await?;
+        self.call(Call::MarkPod, DEADLINE, move |state| state.mark_pod(by, &pod, mark)).await
+    }
+
+    async fn terminate(&self, pod: &Pod) -> Api<()> {
+        self.pass_webhook(pod).await?;
+        let (by, pod) = (self.node, pod.clone());
+        self.call(Call::TerminatePod, DEADLINE, move |state| state.terminate_pod(by, &pod)).await
     }
 
     async fn force_delete(&self, pod: &Pod) -> Api<()> {
-        let (by, (node, uid)) = (self.node, locate(pod));
+        self.pass_webhook(pod).await?;
+        let (by, pod) = (self.node, pod.clone());
         self.call(Call::DeletePod, DEADLINE, move |state| {
-            state.force_delete(by, node, uid);
+            state.force_delete(by, &pod);
             Ok(())
         })
         .await

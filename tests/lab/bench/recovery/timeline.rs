@@ -1,9 +1,6 @@
-//! The failover timeline, as an SVG drawn from the medians.
+//! The timeline of a recovery, as an SVG.
 
 use std::fmt::Write;
-
-use crate::failover::Failover;
-use crate::figures::Sample;
 
 const WIDTH: f64 = 900.0;
 const MARGIN: f64 = 20.0;
@@ -14,46 +11,35 @@ const TOP: f64 = 44.0;
 
 /// The stretches of a bar, in order, and their colours.
 const PHASES: [(&str, &str); 4] = [
-    ("Permit runs out; node resets", "#d55e00"),
-    ("Guardians prove it, and taint", "#e69f00"),
-    ("Old pod is deleted", "#a0a6ad"),
-    ("Replacement starts", "#0072b2"),
+    ("Guardians prove it down", "#e69f00"),
+    ("The pod is replaced", "#a0a6ad"),
+    ("All programs start again", "#0072b2"),
+    ("The next step", "#009e73"),
 ];
 
-pub fn draw(lanes: &[(&str, Vec<Failover>)]) -> String {
-    let ends = |runs: &[Failover]| {
-        let events: [fn(&Failover) -> f64; 4] = [
-            |run| run.reset.unwrap_or(0.0),
-            |run| run.reset.map_or(0.0, |_| run.taint),
-            |it| it.created,
-            |it| it.running,
-        ];
-        events.map(|event| Sample::of(runs, event).median())
-    };
-    let longest = lanes.iter().map(|(_, runs)| ends(runs)[3]).fold(0.0, f64::max);
+/// Each lane has a name, and the seconds at which its [`PHASES`] end.
+pub fn draw(title: &str, lanes: &[(&str, [f64; 4])]) -> String {
+    let longest = lanes.iter().map(|(_, ends)| ends[3]).fold(0.0, f64::max);
     let x = |seconds: f64| MARGIN + seconds / longest * (WIDTH - 2.0 * MARGIN - TOTAL);
     let axis = TOP + LANE * lanes.len() as f64;
 
     let mut svg = Svg::default();
     svg.rect(0.0, 0.0, WIDTH, axis + 62.0, "#fff");
-    svg.text(MARGIN, 26.0, r#"font-weight="bold" font-size="15""#, "From a node's cut until its pod runs elsewhere");
+    svg.text(MARGIN, 26.0, r#"font-weight="bold" font-size="15""#, title);
     for tick in (0..=longest as u32).step_by(5) {
         svg.rect(x(tick.into()), axis - 4.0, 1.0, 5.0, "#57606a");
         svg.text(x(tick.into()), axis + 16.0, r#"text-anchor="middle" font-size="11""#, &format!("{tick} s"));
     }
     svg.rect(MARGIN, axis, x(longest) - MARGIN, 1.0, "#57606a");
-    for (lane, (name, runs)) in lanes.iter().enumerate() {
-        let (top, ends) = (TOP + LANE * lane as f64, ends(runs));
-        let [reset, taint, _, running] = ends;
-        let times =
-            if reset > 0.0 { format!(": reset at {reset:.1} s, tainted at {taint:.1} s") } else { String::new() };
-        svg.text(MARGIN, top + 14.0, "", &format!("{name}{times}"));
+    for (lane, &(name, ends)) in lanes.iter().enumerate() {
+        let top = TOP + LANE * lane as f64;
+        svg.text(MARGIN, top + 14.0, "", name);
         let mut start = 0.0;
         for (end, (_, colour)) in ends.into_iter().zip(PHASES) {
             svg.rect(x(start), top + 22.0, (x(end) - x(start)).max(0.0), 22.0, colour);
             start = end;
         }
-        svg.text(x(running) + 8.0, top + 38.0, r#"font-weight="bold""#, &format!("{running:.1} s"));
+        svg.text(x(start) + 8.0, top + 38.0, r#"font-weight="bold""#, &format!("{start:.1} s"));
     }
     for (nth, (phase, colour)) in PHASES.into_iter().enumerate() {
         let left = MARGIN + 225.0 * nth as f64;

@@ -174,7 +174,7 @@ mod tests {
         let owners = [("apps/v1", "StatefulSet"), ("batch.volcano.sh/v1alpha1", "Job"), ("batch/v1", "Job")];
         let pods = owners.map(|(version, kind)| read(owned_by(version, kind)));
         assert_eq!(pods.each_ref().map(Pod::name_may_return), [true, true, false]);
-        assert_eq!(head_start(&pods).as_millis(), 2450);
+        assert_eq!(head_start(&pods, 0).as_millis(), 2450);
     }
 
     #[test]

@@ -181,6 +181,7 @@ pub(super) fn from_k8s(node: &k8s::Node) -> Node {
     let roles =
         ["node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master", "node-role.kubernetes.io/etcd"];
     let kubelet_boot = status.and_then(|status| status.node_info.as_ref()).map(|info| info.boot_id.as_str());
+    let pod_capacity = status.and_then(|status| status.capacity.as_ref()?.get("pods"));
     let mark = mark(node);
     Node {
         name: node.name_any().as_str().into(),
@@ -200,6 +201,8 @@ pub(super) fn from_k8s(node: &k8s::Node) -> Node {
             .filter(|zone| !zone.is_empty())
             .map(|zone| zone.as_str().into()),
         addresses: addresses.iter().filter_map(|address| address.address.parse().ok()).collect(),
+        // Kubernetes writes 1000 as "1k".
+        pod_capacity: pod_capacity.and_then(|pods| pods.0.replace('k', "000").parse().ok()).unwrap_or_default(),
         mode: annotation("fencing/mode").map(Into::into),
         enabled: annotation("fencing/enabled").map(Into::into),
         fence_request: annotation(FENCE_REQUEST).map(Into::into),
@@ -253,6 +256,12 @@ mod tests {
         assert_eq!(read.taint, Taint::Ours("b1".into()));
         assert_eq!((read.agent_boot, read.fence_request), (Some("b2".into()), Some("b3/7".into())));
         assert_eq!(tainted(&fenced, Some("b2".into()))["metadata"]["annotations"]["belay.dev/fencing"], "fenced");
+    }
+
+    #[test]
+    fn the_pod_capacity_is_read_as_kubernetes_writes_it() {
+        let capacity = |pods: &str| from_k8s(&node(json!({"status": {"capacity": {"pods": pods}}}))).pod_capacity;
+        assert_eq!(["110", "1k"].map(capacity), [110, 1000]);
     }
 
     #[test]

@@ -36,6 +36,7 @@ pub fn member(name: &str, guardians: &[&str], changes: Value) -> ListedNode {
         fence_request: None,
         taint: Taint::Absent,
         no_schedule: None,
+        pod_capacity: 0,
     };
     let lease = Lease { version, record: Some(Arc::new(serde_json::from_value(record).unwrap())) };
     ListedNode { node, conditions: vec![], pod_cidrs: vec![], lease: Some(lease), renewed: Some(NOW) }

@@ -83,9 +83,10 @@ pub enum Presence {
     Replaced,
 }
 
-/// How long after a tainted node's pods were listed Kubernetes may still take to mark them for deletion (rule 8d).
-pub fn head_start(pods: &[Pod]) -> Duration {
-    HEAD_START + FOR_EACH_POD * pods.iter().filter(|pod| pod.must_go()).count() as u32
+/// How long after a tainted node's pods were listed Kubernetes may still take to mark them for deletion (rule 8d). It
+/// may have queued as many as `queued`, including pods that are gone by now.
+pub fn head_start(pods: &[Pod], queued: u16) -> Duration {
+    HEAD_START + FOR_EACH_POD * pods.iter().filter(|pod| pod.must_go()).count().max(queued.into()) as u32
 }
 
 impl Pod {

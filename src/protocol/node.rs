@@ -44,6 +44,8 @@ pub struct Node {
     pub zone: Option<Arc<str>>,
     /// Its addresses.
     pub addresses: Vec<IpAddr>,
+    /// The most pods that its kubelet runs.
+    pub pod_capacity: u16,
     /// The annotation `fencing/mode`.
     pub mode: Option<Arc<str>>,
     /// The annotation `fencing/enabled`.
@@ -139,6 +141,7 @@ mod tests {
             control_plane,
             zone: None,
             addresses: vec![],
+            pod_capacity: 0,
             mode: annotation.map(Into::into),
             enabled: enabled.map(Into::into),
             fence_request: None,

@@ -10,7 +10,7 @@ use futures::future::{Either, join, select};
 use futures::{StreamExt, stream};
 
 use crate::protocol::agent::Agent;
-use crate::protocol::eviction::{Mark, Pod, Presence, head_start};
+use crate::protocol::eviction::{Mark, Pod, Presence};
 use crate::protocol::node::{Edit, Node, Taint};
 use crate::protocol::record::{Fence, Record};
 use crate::protocol::time::{Backoff, Time};
@@ -90,11 +90,12 @@ impl<'a, W: Base + NodeApi + LeaseApi + PodApi> Evictions<'a, W> {
         Ok(())
     }
 
-    /// Marks and deletes the pods that were listed under the taint. Returns why deletions failed, by the pod's UID.
-    pub async fn under_the_taint(&mut self, node: &Node, pods: &[Pod], listed: Time) -> BTreeMap<String, Arc<str>> {
+    /// Marks and deletes the pods that were listed under the taint. Kubernetes' head start ends at `deadline`. Returns
+    /// why deletions failed, by the pod's UID.
+    pub async fn under_the_taint(&mut self, node: &Node, pods: &[Pod], deadline: Time) -> BTreeMap<String, Arc<str>> {
         let (agent, world) = (self.agent, &self.agent.world);
         self.seen.extend_from_slice(pods);
-        let (statuses_by, deadline) = (world.now() + STEP, listed + head_start(pods));
+        let statuses_by = world.now() + STEP;
         if pods.iter().any(|pod| pod.missing_mark().is_some()) {
             agent.by(statuses_by, self.request_access(node)).await;
         }

@@ -9,7 +9,7 @@ use super::evict::Evictions;
 use super::prove::Next;
 use crate::protocol::agent::{API_DEADLINE, Agent};
 use crate::protocol::event::{EventReason, FenceEvent};
-use crate::protocol::eviction::Pod;
+use crate::protocol::eviction::{Pod, head_start};
 use crate::protocol::ids::{BootId, listed};
 use crate::protocol::node::{Edit, Node, Taint};
 use crate::protocol::record::{Fence, Lease, Outcome, Record};
@@ -20,6 +20,8 @@ use crate::protocol::world::{Api, ApiFailure, Base, LeaseApi, NodeApi, PodApi};
 const PROVERS_TURN: Duration = Duration::from_secs(3);
 /// How long controllers get to remove their finalizers before operators are told.
 const PATIENCE: Duration = Duration::from_secs(5);
+/// The pause before a Node that someone else has just written is read again.
+const AFTER_CONFLICT: Duration = Duration::from_millis(100);
 /// The most pods that a report names.
 const MOST_NAMED: usize = 5;
 
@@ -134,7 +136,9 @@ impl<W: Base + NodeApi + LeaseApi + PodApi> Agent<W> {
             self.world.edit_node(&node, Edit::Taint(record.boot.clone())).await?;
         }
         let pods = self.world.pods(&record.node).await?;
-        let listed = self.world.now();
+        // Rule 8d: under an earlier taint, the list lacks the pods that were deleted since, but Kubernetes' queue does not.
+        let queued = if node.taint == ours { node.pod_capacity } else { 0 };
+        let deadline = self.world.now() + head_start(&pods, queued);
         // Rule 8c: only a list made while the taint stood is safe: a later one could hold a new boot's pods.
         match self.same_boot(record).await? {
             Some(node) if node.taint == ours => {}
@@ -143,8 +147,11 @@ impl<W: Base + NodeApi + LeaseApi + PodApi> Agent<W> {
         }
         let is_work = |pod: &Pod| (pod.must_go() && !pod.force_deleted) || pod.missing_mark().is_some();
         let worked = pods.iter().any(is_work);
-        let refused = evictions.under_the_taint(&node, &pods, listed).await;
-        let left = if worked { self.world.pods(&record.node).await? } else { pods };
+        let refused = evictions.under_the_taint(&node, &pods, deadline).await;
+        let listed: BTreeSet<_> = pods.iter().map(|pod| pod.uid.clone()).collect();
+        let mut left = if worked { self.world.pods(&record.node).await? } else { pods };
+        // A template with a `nodeName` puts each replacement on the same node, for ever. Those pods have never run.
+        left.retain(|pod| listed.contains(&pod.uid));
         let holder = |pod: &Pod| match refused.get(&pod.uid) {
             Some(cause) => cause.to_string(),
             None if pod.finalizers.is_empty() => "not deleted yet".into(),
@@ -164,10 +171,14 @@ impl<W: Base + NodeApi + LeaseApi + PodApi> Agent<W> {
             let needed = node.is_still(record) && matches!(node.taint, Taint::Absent | Taint::Lifted(_));
             node.no_schedule.as_ref() == Some(&record.boot) && !needed
         };
-        match self.world.node(&record.node).await?.filter(is_spent) {
-            Some(node) => self.world.edit_node(&node, Edit::AllowScheduling).await,
-            None => Ok(()),
+        // A kubelet that boots writes its Node too, and once the new boot has the Lease there is no later pass.
+        while let Some(node) = self.world.node(&record.node).await?.filter(is_spent) {
+            match self.world.edit_node(&node, Edit::AllowScheduling).await {
+                Err(ApiFailure::Conflict) => self.sleep(AFTER_CONFLICT).await,
+                result => return result,
+            }
         }
+        Ok(())
     }
 }
 

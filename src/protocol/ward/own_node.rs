@@ -1,5 +1,6 @@
 //! The agent's own Node: writing the boot ID on it, rejoining after a fence (rule 10), and whether it may arm.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,11 +16,20 @@ use crate::protocol::world::{Api, ApiFailure, Base, NodeApi, PodApi, Watched};
 /// The longest that a node which is Ready keeps its taint because the CSI driver has not registered (rule 10a).
 const CSI_WAIT: Duration = Duration::from_secs(30);
 
+/// What an agent has seen since its node came back.
+#[derive(Default)]
+struct Rejoining {
+    /// When it first saw the node Ready in this boot.
+    back_since: Option<Time>,
+    /// The UIDs of the pods in its first list.
+    old_pods: Option<BTreeSet<String>>,
+}
+
 impl<W: Base + NodeApi + PodApi> Agent<W> {
     pub(crate) async fn maintain_own_node(&self) {
-        let (mut adopted, mut back_since, mut pause) = (None, None, Backoff::default());
+        let (mut adopted, mut rejoining, mut pause) = (None, Rejoining::default(), Backoff::default());
         loop {
-            match self.review_own_node(&mut adopted, &mut back_since).await {
+            match self.review_own_node(&mut adopted, &mut rejoining).await {
                 Ok(Progress::Done) => pause = Backoff::default(),
                 Ok(Progress::Waiting) | Err(_) => {
                     self.sleep(pause.next(Duration::from_millis(200), API_DEADLINE)).await
@@ -29,7 +39,7 @@ impl<W: Base + NodeApi + PodApi> Agent<W> {
         }
     }
 
-    async fn review_own_node(&self, adopted: &mut Option<NodeUid>, back_since: &mut Option<Time>) -> Api<Progress> {
+    async fn review_own_node(&self, adopted: &mut Option<NodeUid>, rejoining: &mut Rejoining) -> Api<Progress> {
         let node = match self.world.own_node() {
             // Rule 3e: until then the agent might take over a keeper that is armed in another cluster.
             _ if self.world.cluster_id().is_none() => return Ok(Progress::Done),
@@ -47,7 +57,7 @@ impl<W: Base + NodeApi + PodApi> Agent<W> {
             return Ok(Progress::Done);
         }
         let desired_mode = match &node.taint {
-            Taint::Ours(_) => return self.rejoin(node, back_since).await,
+            Taint::Ours(_) => return self.rejoin(node, rejoining).await,
             Taint::Foreign => Err(UnarmedReason::ForeignTaint),
             // Until the kubelet reports this boot, no guardian would taint the node.
             _ if node.kubelet_boot != node.agent_boot => Err(UnarmedReason::KubeletBehind),
@@ -74,8 +84,7 @@ impl<W: Base + NodeApi + PodApi> Agent<W> {
         (view.node, view.desired_mode) = (node, Some(desired_mode));
     }
 
-    /// `back_since` is when this agent first saw the node Ready in this boot.
-    async fn rejoin(&self, node: Arc<Node>, back_since: &mut Option<Time>) -> Api<Progress> {
+    async fn rejoin(&self, node: Arc<Node>, rejoining: &mut Rejoining) -> Api<Progress> {
         let wait_for = |what: &str| {
             self.set_own_node(Some(node.clone()), Err(UnarmedReason::Rejoining(what.into())));
             Ok(Progress::Waiting)
@@ -94,14 +103,17 @@ impl<W: Base + NodeApi + PodApi> Agent<W> {
         };
         // Rule 10a: the first pods here would fail to mount Belay's socket, and the kubelet would back off.
         let (now, unregistered) = (self.world.now(), self.world.csi_unregistered());
-        let waited = now.since(*back_since.get_or_insert(now));
+        let waited = now.since(*rejoining.back_since.get_or_insert(now));
         if let Some(why) = unregistered.as_ref().filter(|_| waited < CSI_WAIT) {
             let what = format!("Belay's CSI driver has registered, for at most {} s: {why}", CSI_WAIT.as_secs());
             return wait_for(&what).and(Ok(Progress::Done));
         }
         // A guardian may still hold a list of these pods. They must be gone before the taint is, or
-        // its late delete would hit a pod that runs.
-        if let Some(pod) = self.world.pods(&node.name).await?.iter().find(|pod| pod.must_go()) {
+        // its late delete would hit a pod that runs. Pods that come later are in no list on which a guardian acts, and
+        // a template with a `nodeName` never stops making them.
+        let pods = self.world.pods(&node.name).await?;
+        let old = rejoining.old_pods.get_or_insert_with(|| pods.iter().map(|pod| pod.uid.clone()).collect());
+        if let Some(pod) = pods.iter().find(|pod| pod.must_go() && old.contains(&pod.uid)) {
             return wait_for(&format!("pod {}/{} is gone", pod.namespace, pod.name));
         }
         if let Some(attachment) = self.world.idle_attachments(&node.name).await?.first() {

@@ -208,6 +208,23 @@ fn a_stateful_sets_pod_among_sixty_others_is_replaced_once() {
 
 #[test]
 #[ignore = "slow: run by make test-long"]
+fn a_template_that_names_the_node_holds_up_neither_its_failover_nor_its_rejoin() {
+    let rig = armed("pinned");
+    let namespace = rig.namespace("pinned");
+    let mut set = stateful_set("n2");
+    set["kind"] = "ReplicaSet".into();
+    set["spec"].as_object_mut().unwrap().remove("serviceName");
+    set["spec"]["template"]["spec"]["nodeName"] = "n2".into();
+    apply(&rig, &namespace, &[set]);
+    await_ready(&rig, &namespace, "db", "n2", true);
+    rig.fails_over("n2", || rig.node("n2").crash());
+    rig.rejoin("n2");
+    await_ready(&rig, &namespace, "db", "n2", true);
+    rig.discard();
+}
+
+#[test]
+#[ignore = "slow: run by make test-long"]
 fn pods_fail_over_even_if_the_new_taint_and_their_statuses_are_refused() {
     let rig = armed("failover");
     let namespace = rig.namespace("refused");

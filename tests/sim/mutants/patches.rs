@@ -424,6 +424,13 @@ pub const MUTANTS: &[Mutant] = &[
         objection: "yet to evict the name",
     },
     Mutant {
+        rule: "8d",
+        fault: "a later guardian counts only the pods that are left",
+        edits: &[("guardian/failover.rs", "if node.taint == ours { node", "if node.taint == ours && !BROKEN { node")],
+        scenario: "a_second_guardian_does_not_cut_the_head_start_short",
+        objection: "yet to evict the name",
+    },
+    Mutant {
         rule: "8e",
         fault: "someone else's taint is replaced",
         edits: &[("guardian/failover.rs", "Some(node) if node.taint == Taint::Foreign", "@ && !BROKEN")],
@@ -499,6 +506,17 @@ pub const MUTANTS: &[Mutant] = &[
         objection: "keeps its NoSchedule taint",
     },
     Mutant {
+        rule: "8f",
+        fault: "a conflict leaves the NoSchedule taint",
+        edits: &[(
+            "guardian/failover.rs",
+            "Err(ApiFailure::Conflict) => self.sleep",
+            "Err(ApiFailure::Conflict) if !BROKEN => self.sleep",
+        )],
+        scenario: "a_guardian_removes_its_no_schedule_taint_although_the_node_changes",
+        objection: "keeps its NoSchedule taint",
+    },
+    Mutant {
         rule: "8g",
         fault: "a pod with a finalizer is not failed",
         edits: &[("eviction.rs", "true if self.finalizers.is_empty()", "@ || BROKEN")],
@@ -545,6 +563,13 @@ pub const MUTANTS: &[Mutant] = &[
         objection: "while a pod remains",
     },
     Mutant {
+        rule: "8h",
+        fault: "a failover waits for later pods",
+        edits: &[("guardian/failover.rs", "listed.contains(&pod.uid)", "@ || BROKEN")],
+        scenario: "pods_that_keep_coming_hold_up_neither_the_failover_nor_the_rejoin",
+        objection: "the failover waits for pods",
+    },
+    Mutant {
         rule: "9",
         fault: "there is no budget",
         edits: &[("budget.rs", "others.len() < limit as usize", "@ || BROKEN")],
@@ -561,13 +586,16 @@ pub const MUTANTS: &[Mutant] = &[
     Mutant {
         rule: "10",
         fault: "a node rejoins with its old pods",
-        edits: &[(
-            "ward/own_node.rs",
-            "self.world.pods(&node.name).await?.iter().find(|pod| pod.must_go())",
-            "@.filter(|_| !BROKEN)",
-        )],
+        edits: &[("ward/own_node.rs", "pod.must_go()", "@ && !BROKEN")],
         scenario: "a_node_rejoins_only_once_its_old_pods_are_gone",
         objection: "rejoins before its pods",
+    },
+    Mutant {
+        rule: "10",
+        fault: "a rejoin waits for later pods",
+        edits: &[("ward/own_node.rs", "old.contains(&pod.uid)", "(@ || BROKEN)")],
+        scenario: "pods_that_keep_coming_hold_up_neither_the_failover_nor_the_rejoin",
+        objection: "the rejoin waits for pods",
     },
     Mutant {
         rule: "10a",

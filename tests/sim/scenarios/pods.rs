@@ -17,6 +17,9 @@ scenarios![
     a_node_removes_the_no_schedule_taint_that_its_guardian_left,
     a_pod_with_a_finalizer_fails_and_a_tolerant_one_is_unready_until_the_node_is_back,
     the_failover_has_no_outcome_while_a_pod_remains,
+    a_second_guardian_does_not_cut_the_head_start_short,
+    pods_that_keep_coming_hold_up_neither_the_failover_nor_the_rejoin,
+    a_guardian_removes_its_no_schedule_taint_although_the_node_changes,
 ];
 
 /// n0 has just died, with these pods.
@@ -148,4 +151,43 @@ fn the_failover_has_no_outcome_while_a_pod_remains() {
     assert!(sim.said(EventReason::PodsRemain, 0) && !sim.said(EventReason::FailedOver, 0));
     sim.wait_for(60 * SEC, |state| outcome(state) == Some(Outcome::FailedOver));
     assert_eq!(remaining(&sim), None);
+}
+
+fn a_second_guardian_does_not_cut_the_head_start_short() {
+    let pods = Vec::from_iter((0..60).map(|nth| UNNAMED + nth * 12).chain([NAMED_WITH_FINALIZER]));
+    let mut sim = crashed(Setup { marks_pods_in: 9 * SEC, ..Setup::new(5, BRISK) }, &pods);
+    sim.wait_for(30 * SEC, |state| state.api.tainted(0));
+    if sim.run_until(8_900 * MS, |state| state.api.entries[0].pods.iter().all(|pod| pod.force_deleted)) {
+        object(&sim.state(), "Kubernetes has yet to evict the name of a pod that is gone");
+    }
+    sim.wait_for_failover(0, 2 * SEC);
+}
+
+fn pods_that_keep_coming_hold_up_neither_the_failover_nor_the_rejoin() {
+    let mut sim = crashed(Setup::new(3, BRISK), &[UNNAMED]);
+    sim.state_mut().api.entries[0].pods[0].pinned = true;
+    if !sim.run_until(30 * SEC, |state| outcome(state) == Some(Outcome::FailedOver)) {
+        object(&sim.state(), "the failover waits for pods that never ran");
+    }
+    sim.inject(Fault::PowerOn(0));
+    if !sim.run_until(300 * SEC, |state| !state.api.tainted(0)) {
+        object(&sim.state(), "the rejoin waits for pods that never ran");
+    }
+}
+
+/// n0 comes back with no agent that would remove the taint, and with no Lease that would bring the guardian back.
+fn a_guardian_removes_its_no_schedule_taint_although_the_node_changes() {
+    let mut sim = crashed(Setup::new(2, BRISK), &[NAMED]);
+    sim.inject(Fault::Annotate(1, None, Some("false")));
+    sim.trap(Moment::After, Call::NoSchedule, 0, 1, ProcessFault::Stall(30 * SEC));
+    sim.trap(Moment::Before, Call::AllowScheduling, 0, 1, ProcessFault::Stall(SEC));
+    sim.wait_for(30 * SEC, keeps_pods_off);
+    sim.inject(Fault::Install(0, false));
+    sim.inject(Fault::PowerOn(0));
+    sim.wait_for(40 * SEC, |state| state.coverage[Seen::AgentCaughtMidCall] == 2);
+    sim.inject(Fault::Annotate(0, None, Some("true")));
+    sim.inject(Fault::DeleteLease(0));
+    if !sim.run_until(30 * SEC, |state| !keeps_pods_off(state)) {
+        object(&sim.state(), "n0 is back, and keeps its NoSchedule taint");
+    }
 }

@@ -94,6 +94,7 @@ impl State {
             control_plane: host.machine.control_plane,
             zone: host.machine.zone.map(Into::into),
             addresses: Vec::new(),
+            pod_capacity: 110,
             mode: None,
             enabled: None,
             fence_request: None,

@@ -28,6 +28,8 @@ pub struct Pod {
     pub finalizer: bool,
     /// A webhook keeps guardians' calls to delete it waiting.
     pub undeletable: bool,
+    /// Its template names the node, so its replacement comes there at once, under any taint.
+    pub pinned: bool,
 }
 
 impl Pod {
@@ -43,6 +45,11 @@ impl Pod {
 
     pub fn tolerates(&self) -> bool {
         self.uid == TOLERANT_POD
+    }
+
+    /// Whether it has replaced a pinned pod, and has never run.
+    pub fn is_stand_in(&self) -> bool {
+        self.pinned && self.started_by.is_none()
     }
 
     /// What an agent reads of it.
@@ -171,10 +178,14 @@ impl State {
 
     /// Its controller makes a new pod for each one that is gone.
     pub(super) fn remove_pods(&mut self, node: usize, which: impl Fn(&Pod) -> bool) {
-        let entry = &mut self.api.entries[node];
-        for pod in entry.pods.extract_if(.., |pod| which(pod)) {
-            entry.idle_volumes.push(pod.ordinal);
-            self.api.pending_pods.push(pod.ordinal);
+        for pod in Vec::from_iter(self.api.entries[node].pods.extract_if(.., |pod| which(pod))) {
+            if pod.pinned {
+                let uid = self.fresh_id();
+                self.api.entries[node].pods.push(Pod { pinned: true, ..Pod::new(pod.ordinal, uid) });
+            } else {
+                self.api.entries[node].idle_volumes.push(pod.ordinal);
+                self.api.pending_pods.push(pod.ordinal);
+            }
         }
     }
 }

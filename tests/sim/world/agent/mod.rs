@@ -46,6 +46,7 @@ pub enum Call {
     WriteOutcome,
     ReadNode,
     NoSchedule,
+    AllowScheduling,
     Taint,
     EditOwnNode,
     ListPods,
@@ -90,7 +91,7 @@ impl Call {
             ReadOwnLease | ReadLease | ReadNode | ReadBudget | OtherRead => Verb::Get,
             ListPods | OtherList => Verb::List,
             WriteOwnLease | WriteFenced | WriteOutcome | Taint | EditOwnNode | DeletePod | WriteBudget | CreateKey
-            | NoSchedule | MarkPod | TerminatePod | OtherWrite => Verb::Write,
+            | NoSchedule | AllowScheduling | MarkPod | TerminatePod | OtherWrite => Verb::Write,
         }
     }
 }

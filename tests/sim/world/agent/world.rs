@@ -174,7 +174,7 @@ impl NodeApi for SimWorld {
         let call = match edit {
             Edit::Taint(_) => Call::Taint,
             Edit::NoSchedule(_) => Call::NoSchedule,
-            Edit::AllowScheduling => Call::OtherWrite,
+            Edit::AllowScheduling => Call::AllowScheduling,
             _ => Call::EditOwnNode,
         };
         let (by, node, version) = (self.node, index(&node.name), node.version.clone());

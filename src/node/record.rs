@@ -29,6 +29,9 @@ pub struct PodRecord {
     /// Whether it has called with `belay run`.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub runs: bool,
+    /// Whether it runs under `--min`, and its last probes of its planes have failed.
+    #[serde(default, rename = "cutOff", skip_serializing_if = "std::ops::Not::not")]
+    pub cut_off: bool,
     /// Whether the node has restarted since, which `ips` cannot show if the pod keeps its address.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub stale: bool,
@@ -46,6 +49,7 @@ impl PodRecord {
             released: None,
             request: None,
             runs: false,
+            cut_off: false,
             stale: false,
         }
     }

@@ -147,7 +147,12 @@ impl Barrier {
             };
             (pod.missing_plane(&self.planes).is_none() && !pod.is_dead()).then(|| (rank, pod.clone()))
         });
-        present.collect()
+        let present: Vec<_> = present.collect();
+        let (BarrierMode::AtLeast(min), Some(_)) = (self.mode, &self.run) else { return present };
+        // A pod that is cut off counts for itself, and all count if the rest are too few. So each goes on probing.
+        let mut connected = present.clone();
+        connected.retain(|(_, pod)| !pod.is_cut_off() || pod.uid == self.uid);
+        if state.ranks.len() - self.missing(state, &connected).count() >= min as usize { connected } else { present }
     }
 
     /// The ranks that are not `present`, and are still to come.
@@ -263,6 +268,12 @@ fn nics(pod: &GroupMember, planes: &[String]) -> Nics {
 
 pub fn digest_of(state: &GroupState, members: &[(u32, Arc<GroupMember>)]) -> String {
     digest(&state.spec.name(), state.ranks.len(), members)
+}
+
+/// A digest without ranks, since a pod that is not yet a member can move those that come from names.
+pub fn unranked_digest_of(state: &GroupState, members: &[(u32, Arc<GroupMember>)]) -> String {
+    let unranked: Vec<_> = members.iter().map(|(_, pod)| (0, pod.clone())).collect();
+    digest(&state.spec.name(), state.size.unwrap_or(0) as usize, &unranked)
 }
 
 /// Agents of different releases compare digests, so this must never change. It leaves out the planes, because two

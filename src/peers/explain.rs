@@ -94,6 +94,7 @@ pub fn cause(rank_state: &RankState, barrier: &Barrier) -> String {
             (Stage::Stuck { container, reason }, ..) => format!("stuck in init container {container} ({reason})"),
             _ if pod.ips.is_empty() => "without an IP yet".into(),
             _ if barrier.run.is_some() && !pod.runs() => "not in belay run".into(),
+            _ if pod.is_cut_off() => "cut off from its peers".into(),
             (_, None, _) => "yet to call belay wait".into(),
             (_, _, Some(plane)) => format!("without plane {plane}"),
             _ => "not in the Service's EndpointSlices yet".into(),

@@ -66,6 +66,11 @@ impl GroupMember {
         self.record.as_ref().is_some_and(|record| record.runs)
     }
 
+    /// Whether it cannot reach its peers, so that a group under `--min` should go on without it.
+    pub fn is_cut_off(&self) -> bool {
+        self.record.as_ref().is_some_and(|record| record.cut_off)
+    }
+
     /// Whether it has failed, or its node has. It is then nobody's peer, whatever it has recorded.
     pub fn is_dead(&self) -> bool {
         self.stage == Stage::Failed || (self.fenced && self.stage != Stage::Succeeded)

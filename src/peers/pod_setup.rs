@@ -105,6 +105,11 @@ impl PodSetup {
         Ok(Ok(()))
     }
 
+    /// Tells the other members whether they should go on without this pod.
+    pub async fn record_cut_off(&self, call: &Call, cut_off: bool) -> Retryable<()> {
+        Ok(write(call, call.pod()?, &self.sandbox, |record| record.cut_off = cut_off).await.map(drop))
+    }
+
     /// Checks the planes, and records the release. If the pod can end, the record comes before the answer, so that
     /// it is there for the other members however soon that is. Otherwise they can probe the pod itself.
     pub async fn release(&mut self, call: &Call, barrier: &Barrier, quorum: &Quorum) -> Retryable<()> {

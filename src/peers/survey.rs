@@ -75,7 +75,6 @@ pub struct RankSummary {
 
 /// A pod that has called, by which its group is found.
 struct Sample {
-    uid: String,
     request: GroupRequest,
     runs: bool,
 }
@@ -117,7 +116,7 @@ impl Sample {
         let request = record.request.and_then(|request| serde_json::from_value(request).ok());
         let request = request
             .unwrap_or_else(|| GroupRequest { planes: record.planes.into_keys().collect(), ..GroupRequest::default() });
-        request.validate().is_ok().then(|| Self { uid: pod.uid.clone(), request, runs: record.runs })
+        request.validate().is_ok().then_some(Self { request, runs: record.runs })
     }
 }
 
@@ -171,9 +170,10 @@ fn describe(
     record: Option<GroupRecord>,
     members: &[Arc<MemberRecord>],
 ) -> GroupSummary {
-    let Sample { uid, request, .. } = sample;
+    let request = sample.request;
     let run = record.as_ref().map(|record| RunTerms { ready: false, exited: record.exited.clone() });
-    let barrier = Barrier { uid, mode: BarrierMode::of(&request), planes: request.planes, record: None, run };
+    let barrier =
+        Barrier { uid: String::new(), mode: BarrierMode::of(&request), planes: request.planes, record: None, run };
     let present = barrier.present(state, true);
     let current = members.iter().filter(|member| record.as_ref().is_some_and(|it| it.generation == member.generation));
     let told: HashMap<&str, MemberState> = current.map(|member| (member.uid.as_str(), member.state)).collect();
@@ -207,6 +207,7 @@ fn describe(
         Some(Phase::Finished) => Activity::Finished,
         Some(Phase::Failed) => Activity::Failed,
         None if in_state(FINISHED).len() == ranks.len() => Activity::Finished,
+        None if has_failed(state) => Activity::Failed,
         None if in_state(WAITING).is_empty() && !in_state(RUNNING).is_empty() => Activity::Running,
         None => Activity::Waiting,
     };
@@ -230,6 +231,12 @@ fn describe(
         ranks,
         ..GroupSummary::default()
     }
+}
+
+/// Whether a pod has failed, and none is left that could still run.
+fn has_failed(state: &GroupState) -> bool {
+    let mut pods = state.placements.iter().map(|(pod, _)| pod);
+    pods.clone().all(|pod| pod.stage.is_final()) && pods.any(|pod| pod.stage == Stage::Failed)
 }
 
 fn address(pod: &GroupMember, plane: Option<&String>) -> Option<IpAddr> {

@@ -149,9 +149,12 @@ impl Supervisor<'_> {
             tokio::select! {
                 biased;
                 signal = self.signals.next() => {
-                    if signals::is_ending(signal) {
+                    if signal == Signal::SIGTERM {
                         // From here on the kubelet keeps the time, by the pod's own grace period.
                         (self.ending, kill_at) = (Some(signal), None);
+                    } else if signals::is_ending(signal) {
+                        // It may only ask for a thread dump, and then nobody keeps the time.
+                        self.ending.get_or_insert(signal);
                     }
                     tree.forward(signal);
                 }
@@ -161,7 +164,7 @@ impl Supervisor<'_> {
                     }
                     kill_at = Some(Instant::now() + KILL_AGAIN);
                 }
-                (cause, node_lost) = &mut stop, if !stopped && self.ending.is_none() => {
+                (cause, node_lost) = &mut stop, if !stopped && self.ending != Some(Signal::SIGTERM) => {
                     self.log_end(&cause);
                     tree.terminate();
                     let timeout = self.options.stop_timeout.unwrap_or(if node_lost { STOP_AFTER_NODE_LOSS } else { STOP });

@@ -8,8 +8,8 @@ use std::process::Command;
 
 use anyhow::Context as _;
 use nix::errno::Errno;
-use nix::sys::signal::{Signal, kill, killpg};
-use nix::unistd::{Pid, getpgid};
+use nix::sys::signal::{SigSet, Signal, kill, killpg};
+use nix::unistd::{Pid, getpgid, tcsetpgrp};
 
 use crate::sys::children::{descendants, reap_one};
 
@@ -58,6 +58,7 @@ impl ProcessTree {
                 (None, Some(if error.kind() == ErrorKind::NotFound { 127 } else { 126 }))
             }
         };
+        let _ = command.map(give_terminal);
         Self { command, code, terminated: HashSet::new(), killed: false }
     }
 
@@ -98,6 +99,17 @@ impl ProcessTree {
         }
         !std::mem::replace(&mut self.killed, true)
     }
+}
+
+/// Under `tty: true`, a program outside the foreground group would be stopped at its first use of the terminal.
+fn give_terminal(group: Pid) -> nix::Result<()> {
+    // From the second generation on, this process is in the background itself.
+    let held = SigSet::from(Signal::SIGTTOU);
+    held.thread_block()?;
+    let given = tcsetpgrp(std::io::stdin(), group);
+    held.thread_unblock()?;
+    // It may have been quicker than this.
+    given.and_then(|()| killpg(group, Signal::SIGCONT))
 }
 
 /// Replaces each `$(NAME)` that `values` has. The kubelet has done the same for the container's own variables, and

@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
-use std::process::{Child, ChildStdout};
+use std::process::{Child, ChildStdout, Command, Stdio};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -22,9 +22,13 @@ struct Container {
 impl Container {
     fn new(flags: &str, command: &[&str]) -> Self {
         let pod = Pod::new();
-        let agent = pod.listen();
         let mut belay = pod.command(&format!("run {flags}"));
-        let mut child = belay.env("PATH", "/usr/bin:/bin").arg("--").args(command).spawn().unwrap();
+        Self::spawn(pod, belay.arg("--").args(command))
+    }
+
+    fn spawn(pod: Pod, belay: &mut Command) -> Self {
+        let agent = pod.listen();
+        let mut child = belay.env("PATH", "/usr/bin:/bin").spawn().unwrap();
         Self { output: BufReader::new(child.stdout.take().unwrap()), pod, agent, child }
     }
 
@@ -48,11 +52,19 @@ impl Container {
         (&mut self.output).lines().next().unwrap().unwrap()
     }
 
+    fn signal(&self, signal: Signal) {
+        kill(Pid::from_raw(self.child.id().try_into().unwrap()), signal).unwrap();
+    }
+
     /// Its exit code and its log.
     fn end(self) -> (i32, String) {
         let output = self.child.wait_with_output().unwrap();
         (output.status.code().unwrap(), text(&output.stderr).into())
     }
+}
+
+fn order_stop(call: &mut UnixStream) {
+    writeln!(call, "{}", json!({"event": "order", "order": {"stop": {"cause": "a peer has failed"}}})).unwrap();
 }
 
 fn exists(pid: &str) -> bool {
@@ -98,7 +110,7 @@ fn no_silence_and_no_refusal_stops_a_program_and_signals_reach_it() {
     }
     let (_open, state) = container.answer(200, &[]);
     assert!(state == "running" && exists(&pid));
-    kill(Pid::from_raw(container.child.id().try_into().unwrap()), Signal::SIGUSR1).unwrap();
+    container.signal(Signal::SIGUSR1);
     assert_eq!(container.line(), "usr1");
     terminate(&container.child);
     assert_eq!(container.end().0, 5);
@@ -134,8 +146,43 @@ fn a_restart_of_the_group_does_not_cut_short_the_grace_period_of_a_container_tha
     container.line();
     terminate(&container.child);
     assert_eq!(container.line(), "saving");
-    writeln!(call, "{}", json!({"event": "order", "order": {"stop": {"cause": "a peer has failed"}}})).unwrap();
+    order_stop(&mut call);
     assert_eq!(container.end().0, 5);
+}
+
+#[test]
+fn a_program_that_has_outlived_a_sigquit_still_stops_with_its_group() {
+    let script = "trap 'echo threads' QUIT; echo; for _ in $(seq 600); do sleep 0.05; done";
+    let mut container = Container::new("", &["sh", "-c", script]);
+    container.start(1);
+    let (mut call, _) = container.answer(200, &[]);
+    container.line();
+    container.signal(Signal::SIGQUIT);
+    assert_eq!(container.line(), "threads");
+    order_stop(&mut call);
+    assert_eq!(container.end().0, 143);
+}
+
+#[test]
+fn the_program_of_each_generation_is_in_the_foreground_of_the_containers_terminal() {
+    let (pod, terminal) = (Pod::new(), nix::pty::openpty(None, None).unwrap());
+    // With SIGTTIN ignored, a read from the background fails, where it would otherwise stop the program for ever.
+    let script = "until [ -e go ]; do sleep 0.01; done; rm go; trap '' TTIN; read -r line; echo got $line; sleep 999";
+    let mut belay = Command::new("setsid");
+    belay.args(["--ctty", env!("CARGO_BIN_EXE_belay"), "run", "--socket", "socket", "--termination-log", "none"]);
+    belay.args(["--", "sh", "-c", script]);
+    belay.current_dir(pod.path("")).stdin(terminal.slave).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let (mut container, mut keyboard) = (Container::spawn(pod, &mut belay), std::fs::File::from(terminal.master));
+    for generation in [1, 2] {
+        container.start(generation);
+        let (mut call, _) = container.answer(200, &[]);
+        writeln!(keyboard, "typed").unwrap();
+        std::fs::write(container.pod.path("go"), "").unwrap();
+        assert_eq!(container.line(), "got typed");
+        order_stop(&mut call);
+    }
+    terminate(&container.child);
+    assert_eq!(container.end().0, 143);
 }
 
 #[test]

@@ -65,10 +65,11 @@ impl<'a> Ranks<'a> {
         eventually(&format!("{size} ranks start generation {generation}"), secs(180), || {
             let pods = self.pods();
             let logs: Vec<_> = pods.iter().map(|pod| self.output(pod)).collect();
-            let starts: Vec<_> =
-                logs.iter().filter_map(|log| log.lines().rfind(|it| it.starts_with("start "))).collect();
-            let agree =
-                starts.iter().all(|start| *start == starts[0] && start.starts_with(&format!("start {generation} ")));
+            let starts: Vec<_> = logs.iter().filter_map(|log| last_start(log)).collect();
+            let start = format!("start {generation} ");
+            let times = |log: &String| log.lines().filter(|line| line.starts_with(&start)).count();
+            assert!(logs.iter().all(|log| times(log) <= 1), "a program has started twice: {logs:#?}");
+            let agree = starts.iter().all(|line| *line == starts[0] && line.starts_with(&start));
             if agree && starts.len() == size && pods.len() == size { Ok(pods) } else { Err(logs.join("\n")) }
         })
     }
@@ -107,6 +108,11 @@ impl<'a> Ranks<'a> {
             lab::condition(&job, condition).map(drop).ok_or(job["status"].to_string())
         });
     }
+}
+
+/// The line with which [`PROGRAM`] last started.
+pub fn last_start(log: &str) -> Option<&str> {
+    log.lines().rfind(|line| line.starts_with("start "))
 }
 
 pub fn name(pod: &Value) -> String {

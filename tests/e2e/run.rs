@@ -3,9 +3,9 @@
 use serde_json::{Value, json};
 
 use crate::groups_lab::spec;
-use crate::ranks::{PROGRAM, Ranks, called, name, plain};
+use crate::ranks::{PROGRAM, Ranks, called, last_start, name, plain};
 use crate::workload::with;
-use lab::{Kind, Lab, NAMESPACE, Signal, eventually, holds_for, image_name, items, secs};
+use lab::{Kind, Lab, NAMESPACE, Net, Signal, eventually, holds_for, image_name, items, secs};
 
 const PEER_GROUP: Kind = Kind("/apis/belay.dev/v1", "peergroups");
 const MEMBER: Kind = Kind("/apis/belay.dev/v1", "peergroupmembers");
@@ -68,7 +68,7 @@ fn a_crash_a_deleted_pod_and_a_change_of_size_each_restart_all_ranks_once() {
 }
 
 #[test]
-fn a_container_that_is_killed_whole_stops_the_others_before_it_is_back() {
+fn a_container_that_is_killed_whole_restarts_the_others() {
     let lab = Lab::share(spec());
     let ranks = Ranks::start(&lab, "killed", "--size 3", &plain("statefulset", PROGRAM));
     let pods = ranks.run(1, 3);
@@ -76,7 +76,8 @@ fn a_container_that_is_killed_whole_stops_the_others_before_it_is_back() {
     assert!(second.stderr.contains("another belay run is active in this pod"), "{}", second.stderr);
 
     kill_container(&lab, &pods[1]);
-    ranks.all_say(&pods[..1], &format!("generation 1 ends: {} was lost: its container has ended", called(1, &pods)));
+    let others = [pods[0].clone(), pods[2].clone()];
+    ranks.all_say(&others, &format!("generation 1 ends: {} was lost: its container has ended", called(1, &pods)));
     ranks.run(2, 3);
 }
 
@@ -188,4 +189,51 @@ fn ranks_may_finish_minutes_apart() {
     ranks.exit(&pods[2], 0);
     ranks.job_ends("Complete");
     assert!(pods.iter().all(|pod| ranks.output(pod).matches("start ").count() == 1));
+}
+
+#[test]
+#[ignore = "slow: run by make test-long"]
+fn with_min_a_rank_whose_plane_is_down_is_left_out_until_it_is_back() {
+    let lab = Lab::take(spec());
+    let mut objects = plain("statefulset", PROGRAM);
+    let apart = json!({"labelSelector": objects[0]["spec"]["selector"], "topologyKey": "kubernetes.io/hostname"});
+    objects[0]["spec"]["template"]["spec"]["affinity"] =
+        json!({"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}});
+    let ranks = Ranks::start(&lab, "elastic", "--plane data --min 2", &objects);
+    let generation_of = |pod: &Value| last_start(&ranks.output(pod))?.split(' ').nth(1)?.parse::<u32>().ok();
+    let first = eventually("all three have started", secs(180), || {
+        let generations: Vec<_> = ranks.pods().iter().filter_map(generation_of).collect();
+        generations.first().copied().filter(|first| generations == [*first; 3])
+    });
+    let pods = ranks.run(first, 3);
+    let node = pods[0]["spec"]["nodeName"].as_str().unwrap();
+
+    lab.cut_from(node, Net::Data);
+    ranks.exit(&pods[1], 1);
+    ranks.all_say(&pods[1..], "with 2 present");
+    assert!(ranks.groups("").ok().contains("rank 0 cut off from its peers"));
+    lab.delete(Kind::POD, &ranks.at("train-0"));
+    let new = eventually("rank 0 has a new pod", secs(120), || {
+        ranks.pods().into_iter().find(|pod| name(pod) == "train-0" && pod["spec"]["nodeName"] == node)
+    });
+    ranks.all_say(&[new], "dead path");
+    holds_for("the rest run on", secs(5), || {
+        !ranks.output(&pods[1]).contains(&format!("generation {} ends", first + 1))
+    });
+
+    lab.heal(node);
+    ranks.run(first + 2, 3);
+    ranks.kept(&pods[1..]);
+}
+
+#[test]
+#[ignore = "slow: run by make test-long"]
+fn an_evicted_rank_that_exits_with_0_is_replaced_in_a_job_with_a_success_policy() {
+    let lab = Lab::share(spec());
+    let mut objects = plain("job", &format!("trap 'exit 0' TERM; {PROGRAM}"));
+    objects[0]["spec"]["successPolicy"] = json!({"rules": [{"succeededIndexes": "0"}]});
+    let ranks = Ranks::start(&lab, "evicted", "", &objects);
+    let pods = ranks.run(1, 3);
+    lab.delete(Kind::POD, &ranks.at(&name(&pods[1])));
+    ranks.run(2, 3);
 }

@@ -8,7 +8,7 @@ use std::time::UNIX_EPOCH;
 
 use super::member::Situation;
 use super::{GroupRecord, MemberRecord, MemberState, Phase};
-use crate::peers::barrier::{BarrierState, digest_of};
+use crate::peers::barrier::{BarrierState, unranked_digest_of};
 use crate::peers::explain;
 use crate::peers::member::GroupMember;
 use crate::peers::state::RankState;
@@ -30,7 +30,8 @@ impl Situation {
         let holders = (0..)
             .zip(&self.state.ranks)
             .filter(|(rank, held)| held.is_taken() && !self.barrier.is_done(&self.state, *rank));
-        let mut candidates = holders.filter_map(|(_, held)| held.pod()).filter(|pod| pod.runs() && !pod.is_dead());
+        let mut candidates =
+            holders.filter_map(|(_, held)| held.pod()).filter(|pod| pod.runs() && !pod.is_dead() && !pod.is_cut_off());
         candidates.next().is_some_and(|pod| pod.uid == self.barrier.uid)
     }
 
@@ -67,8 +68,8 @@ impl Situation {
             } else {
                 Phase::Running
             },
-            digest: quorum.digest.clone(),
-            remaining_digest: quorum.digest,
+            digest: quorum.digest,
+            remaining_digest: unranked_digest_of(&self.state, &quorum.members),
             failures,
             was_whole: self.record.was_whole || quorum.members.len() == self.state.ranks.len(),
             ..self.record.clone()
@@ -103,7 +104,7 @@ impl Situation {
         let exited = record.exited.union(&exiting.iter().map(|(rank, _)| *rank).collect());
         (all_finished || exited != record.exited).then(|| GroupRecord {
             phase: if all_finished { Phase::Finished } else { Phase::Running },
-            remaining_digest: digest_of(&self.state, &remaining),
+            remaining_digest: unranked_digest_of(&self.state, &remaining),
             exited,
             ..record.clone()
         })

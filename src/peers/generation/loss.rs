@@ -8,7 +8,7 @@ use super::record::CauseKind;
 use super::{Cause, GroupRecord, Report};
 use crate::cluster::pods::Stage;
 use crate::cluster::{ApiError, Cluster};
-use crate::peers::barrier::{Barrier, Quorum, digest_of};
+use crate::peers::barrier::{Barrier, Quorum, digest_of, unranked_digest_of};
 use crate::peers::explain::first_sentence;
 use crate::peers::member::GroupMember;
 use crate::peers::state::{GroupState, RankState};
@@ -47,16 +47,16 @@ impl Roster {
     pub fn recall(state: &GroupState, barrier: &Barrier, record: &GroupRecord, report: &Report) -> Option<Self> {
         let member = |(rank, held): (u32, &RankState)| match held {
             RankState::Live(pod) | RankState::Unlisted(pod) | RankState::Finished(pod) => {
-                (pod.runs() && !pod.is_dead() && !barrier.is_done(state, rank)).then(|| (rank, pod.clone()))
+                let takes_part = pod.runs() && !pod.is_dead() && !pod.is_cut_off();
+                (takes_part && !barrier.is_done(state, rank)).then(|| (rank, pod.clone()))
             }
             _ => None,
         };
         let members: Vec<_> = (0..).zip(&state.ranks).filter_map(member).collect();
-        (digest_of(state, &members) == record.remaining_digest).then(|| Self {
-            digest: report.digest.clone(),
-            size: state.size,
-            members,
-        })
+        // A record that the report implies has only the table's digest.
+        let same = unranked_digest_of(state, &members) == record.remaining_digest
+            || digest_of(state, &members) == record.digest;
+        same.then(|| Self { digest: report.digest.clone(), size: state.size, members })
     }
 
     /// What has changed, apart from the ranks that have `exited`. A loss that is certain comes first.

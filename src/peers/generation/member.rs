@@ -7,9 +7,10 @@ use super::leader::Lead;
 use super::loss::{Change, Loss, Roster};
 use super::record::{CauseKind, VERSION};
 use super::{Cause, GroupRecord, MemberRecord, MemberState, Order, Phase, Program, Report};
-use crate::peers::barrier::{Barrier, BarrierState, Quorum};
+use crate::peers::barrier::{Barrier, BarrierMode, BarrierState, Quorum};
 use crate::peers::member::GroupMember;
-use crate::peers::state::GroupState;
+use crate::peers::spec::Ranking;
+use crate::peers::state::{GroupState, RankState};
 use crate::peers::{CallError, explain};
 use crate::workloads::RankSet;
 
@@ -40,6 +41,8 @@ pub enum Step {
     Gather(String),
     /// Probe these peers, and hand their table to `belay run`.
     Prepare(Quorum),
+    /// Probe these peers, and only if they answer replace the group's record, which stops their programs.
+    Join(Quorum, GroupRecord),
     /// Write the report to the pod's PeerGroupMember, and wait for this reason.
     Announce(String),
     /// Answer the call.
@@ -148,10 +151,8 @@ impl Situation {
         };
         let running = record.phase == Phase::Running;
         if running && is_prepared_for(&record.digest) {
-            return Ok(Step::Order(Order::Start {
-                cause: record.cause_message(),
-                needed: self.state.layout.needs_every_rank,
-            }));
+            let needed = rank.is_some() && !self.restarts_always;
+            return Ok(Step::Order(Order::Start { cause: record.cause_message(), needed }));
         }
         if let Some(change) = self.roster.as_ref().filter(|_| record.blames_a_program()).and_then(|it| self.change(it))
         {
@@ -159,7 +160,7 @@ impl Situation {
         }
         let arrived = || Cause::of_pod(CauseKind::Pod, rank, me, "has started in a new container", self.now);
         if let Some(rank) = rank.filter(|rank| record.exited.contains(*rank)) {
-            let back = GroupRecord { exited: record.exited.without(rank), ..record.clone() };
+            let back = GroupRecord { exited: record.exited.without(rank).union(&self.shifted()), ..record.clone() };
             return Ok(Step::Write(if running { back.ended_by(arrived()) } else { back }));
         }
         let quorum = match self.barrier.evaluate(&self.state)? {
@@ -168,6 +169,9 @@ impl Situation {
         };
         let present = format!("{} of {}", quorum.members.len(), self.state.ranks.len());
         Ok(match rank {
+            Some(_) if running && self.barrier.mode != BarrierMode::All && quorum.digest != record.digest => {
+                Step::Join(quorum, record.ended_by(arrived()))
+            }
             Some(_) if running => Step::Write(record.ended_by(arrived())),
             Some(_) if report.generation == 0 && record.blames_a_program() => Step::Write(record.blaming(arrived())),
             Some(_) if is_prepared_for(&quorum.digest) => {
@@ -178,6 +182,13 @@ impl Situation {
             None if running && quorum.digest == record.digest => Step::Prepare(quorum),
             None => Step::Gather(format!("{present}; their programs have not started yet")),
         })
+    }
+
+    /// The ranks that the pods which have exited hold now, where a replacement's name may have moved them.
+    fn shifted(&self) -> RankSet {
+        let by_name = self.state.spec.ranking == Ranking::Name;
+        let ranks = (0..).zip(&self.state.ranks);
+        ranks.filter(|(_, held)| by_name && matches!(held, RankState::Finished(_))).map(|(rank, _)| rank).collect()
     }
 
     fn after_the_end(&self, me: &GroupMember, rank: Option<u32>) -> Step {

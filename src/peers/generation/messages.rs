@@ -59,7 +59,7 @@ pub enum Order {
     Start {
         /// Why the generation before has ended, if there was one.
         cause: Option<String>,
-        /// Whether the job needs this rank to the end, and would never run it again once its container had exited with 0.
+        /// Whether the group waits for this rank, which would never run again once its container had exited with 0.
         #[serde(default)]
         needed: bool,
     },

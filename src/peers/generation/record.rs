@@ -20,7 +20,7 @@ pub struct GroupRecord {
     pub phase: Phase,
     /// The digest of the table with which the generation started.
     pub digest: String,
-    /// The digest of those members that have not exited, by which an agent that has restarted knows them again.
+    /// A digest of those members that have not exited, by which an agent that has restarted knows them again.
     pub remaining_digest: String,
     /// The ranks whose programs have finished and whose containers exit. They are in no later generation.
     pub exited: RankSet,
@@ -115,9 +115,7 @@ impl GroupRecord {
         match report.program {
             Program::Stopped => Self { generation: generation.saturating_add(1), ..Self::default() },
             Program::Prepared => Self { generation, ..Self::default() },
-            _ => {
-                Self { generation, phase: Phase::Running, remaining_digest: digest.clone(), digest, ..Self::default() }
-            }
+            _ => Self { generation, phase: Phase::Running, digest, ..Self::default() },
         }
     }
 

@@ -182,9 +182,16 @@ impl Session {
                 Next::Wait(Some(reason), Duration::MAX)
             }
             Step::Wait(reason) => Next::Wait(Some(reason), RECHECK),
-            Step::Gather(_) | Step::Prepare(_) if self.set_up().await? => Next::Again,
+            Step::Gather(_) | Step::Prepare(_) | Step::Join(..) if self.set_up().await? => Next::Again,
             Step::Gather(reason) => Next::Wait(Some(reason), RECHECK),
-            Step::Prepare(quorum) => self.prepare(situation, quorum).await?,
+            Step::Prepare(quorum) => match self.probe(situation, &quorum).await? {
+                Some(wait) => wait,
+                None => self.prepare(situation, quorum).await,
+            },
+            Step::Join(quorum, record) => match self.probe(situation, &quorum).await? {
+                Some(wait) => wait,
+                None => self.write(situation, stored, record).await?,
+            },
             Step::Announce(reason) => self.announce(situation, reason).await?,
             Step::Order(order) => {
                 self.record_event(situation, &order)?;
@@ -218,16 +225,23 @@ impl Session {
         Ok(self.barrier.record.replace(setup.record.clone()).as_ref() != Some(&setup.record))
     }
 
-    async fn prepare(&mut self, situation: &Situation, quorum: Quorum) -> Result<Next, CallError> {
-        let Some(setup) = &mut self.setup else { return Ok(Next::Again) };
-        let state = situation.state.clone();
-        if let Err(reason) = setup.verify(&self.call, &self.barrier, &quorum).await? {
-            return Ok(Next::Wait(Some(format!("{} of {}; {reason}", quorum.members.len(), state.ranks.len())), RETRY));
+    /// What to do first, unless the pod reaches its peers.
+    async fn probe(&mut self, situation: &Situation, quorum: &Quorum) -> Result<Option<Next>, CallError> {
+        let Some(setup) = &mut self.setup else { return Ok(Some(Next::Again)) };
+        let mut probed = setup.verify(&self.call, &self.barrier, quorum).await?;
+        if self.barrier.mode != BarrierMode::All {
+            let recorded = setup.record_cut_off(&self.call, probed.is_err()).await?;
+            probed = probed.and(recorded);
         }
-        let planes = self.barrier.planes.clone();
+        let present = format!("{} of {}", quorum.members.len(), situation.state.ranks.len());
+        Ok(probed.err().map(|reason| Next::Wait(Some(format!("{present}; {reason}")), RETRY)))
+    }
+
+    async fn prepare(&mut self, situation: &Situation, quorum: Quorum) -> Next {
+        let (state, planes) = (situation.state.clone(), self.barrier.planes.clone());
         let (roster, table) = blocking(move || (Roster::new(&quorum, &state), quorum.table(&state, &planes))).await;
         self.kept.roster = Some(Arc::new(roster));
-        Ok(Next::Answer(Order::Prepare { generation: situation.record.generation, table: table.into() }))
+        Next::Answer(Order::Prepare { generation: situation.record.generation, table: table.into() })
     }
 
     async fn announce(&mut self, situation: &Situation, reason: String) -> Result<Next, CallError> {

@@ -19,6 +19,8 @@ struct Run {
     /// The containers that have not exited, by their pod's UID.
     containers: BTreeMap<String, Container>,
     exits: BTreeMap<String, u8>,
+    /// The pods whose probes fail.
+    cut_off: Vec<&'static str>,
     /// The digest with which each generation started.
     started: BTreeMap<u32, String>,
     max_restarts: u32,
@@ -31,6 +33,7 @@ struct Container {
     roster: Option<Arc<Roster>>,
     /// Told to stop, which takes it another turn.
     stopping: bool,
+    needed: bool,
     waits_for: String,
 }
 
@@ -44,6 +47,7 @@ impl Run {
             members,
             containers,
             exits,
+            cut_off: Vec::new(),
             started,
             max_restarts: 2,
             now: SystemTime::UNIX_EPOCH,
@@ -64,6 +68,15 @@ impl Run {
         let mut api = FakeApi::new(spec);
         for index in 0..size {
             api.indexed(index, &format!("train-{index}"));
+        }
+        Self::new(api)
+    }
+
+    /// Pods whose ranks come from their names.
+    fn named(names: &[&str], request: GroupRequest) -> Self {
+        let mut api = FakeApi { request, ..FakeApi::default() };
+        for name in names {
+            api.add(name, "batch/v1 Job", &[]);
         }
         Self::new(api)
     }
@@ -127,7 +140,13 @@ impl Run {
             restarts_always: self.api.pod(uid).restarts_always,
             now: self.now,
         };
-        match situation.decide(&Vec::from_iter(self.members.values().cloned())).unwrap() {
+        let step = situation.decide(&Vec::from_iter(self.members.values().cloned())).unwrap();
+        let cut_off = self.cut_off.contains(&uid);
+        if matches!(step, Step::Prepare(_) | Step::Join(..)) {
+            self.api.edit_record(uid, |record| record.cut_off = cut_off);
+        }
+        match step {
+            Step::Prepare(_) | Step::Join(..) if cut_off => container.waits_for = "its probes".into(),
             Step::Wait(reason) => container.waits_for = reason,
             Step::Gather(reason) => {
                 self.api.edit_record(uid, |record| record.runs = true);
@@ -146,7 +165,7 @@ impl Run {
                 };
             }
             Step::Remember(roster) => container.roster = Some(Arc::new(roster)),
-            Step::Write(record) | Step::Notice(record) => self.record = Some(record),
+            Step::Write(record) | Step::Notice(record) | Step::Join(_, record) => self.record = Some(record),
             Step::Inquire(loss) => {
                 let cause = Cause {
                     kind: CauseKind::Pod,
@@ -157,7 +176,10 @@ impl Run {
                 self.record = Some(situation.after_loss(cause));
             }
             Step::Order(Order::Stop { .. }) => container.stopping = true,
-            Step::Order(Order::Start { .. }) => self.start(uid, &mut container.report),
+            Step::Order(Order::Start { needed, .. }) => {
+                container.needed = needed;
+                self.start(uid, &mut container.report);
+            }
             Step::Order(Order::Exit { code, .. }) => return self.exits.extend([(uid.into(), code)]),
             Step::Order(order) => panic!("{order:?}"),
         }
@@ -172,12 +194,13 @@ impl Run {
         report.program = Program::Running;
     }
 
-    /// The generation in which every container runs its program, and the failures that have counted.
+    /// The generation in which every container that is not cut off runs its program, and the failures that have counted.
     #[track_caller]
     fn runs(&mut self) -> (u32, u32) {
         self.settle();
         let record = self.record.as_ref().unwrap();
-        for (uid, Container { report, waits_for, .. }) in &self.containers {
+        let connected = self.containers.iter().filter(|(uid, _)| !self.cut_off.contains(&uid.as_str()));
+        for (uid, Container { report, waits_for, .. }) in connected {
             assert_eq!(
                 (report.program, report.generation),
                 (Program::Running, record.generation),
@@ -340,6 +363,60 @@ fn with_min_the_rest_go_on_and_a_newcomer_joins_them() {
     assert_eq!(run.runs(), (2, 0));
     run.add(0, "new");
     assert_eq!(run.runs(), (3, 0));
+}
+
+#[test]
+fn with_min_a_rank_that_is_cut_off_from_its_plane_neither_stops_nor_holds_up_the_rest() {
+    let mut run = Run::statefulset(3);
+    run.api.request.min = Some(2);
+    run.cut_off = vec!["train-0", "new"];
+    run.exit("train-1", 1);
+    assert_eq!(run.runs(), (2, 1));
+    run.remove("train-0");
+    run.add(0, "new");
+    assert_eq!(run.runs(), (2, 1));
+    run.restart_agents();
+    assert_eq!(run.runs(), (2, 1));
+    run.cut_off.clear();
+    assert_eq!(run.runs(), (3, 1));
+
+    // The whole plane is down for a while.
+    run.cut_off = vec!["new", "train-1", "train-2"];
+    run.exit("train-1", 1);
+    assert_eq!(run.waits_for("train-2"), "its probes");
+    run.cut_off.clear();
+    assert_eq!(run.runs().1, 2);
+}
+
+#[test]
+fn a_pod_that_only_moves_the_ranks_of_others_restarts_nothing_when_an_agent_restarts() {
+    let mut run = Run::named(&["m", "p"], GroupRequest { min: Some(2), ..GroupRequest::default() });
+    run.api.add("b", "batch/v1 Job", &[]);
+    run.api.hold("b", Stage::Scheduled);
+    run.restart_agents();
+    assert_eq!(run.runs(), (1, 0));
+}
+
+#[test]
+fn a_pod_that_has_finished_is_not_waited_for_when_a_replacement_moves_its_rank() {
+    for (finished, lost, new) in [("m", "x", "b"), ("p", "m", "z"), ("x", "m", "z"), ("m", "p", "z")] {
+        let mut run = Run::named(&["m", "p", "x"], GroupRequest { size: Some(3), ..GroupRequest::default() });
+        run.exit(finished, 0);
+        run.settle();
+        run.api.pod(finished).stage = Stage::Succeeded;
+        run.remove(lost);
+        run.settle();
+        run.api.add(new, "batch/v1 Job", &[]);
+        run.containers.insert(new.into(), Container::default());
+        assert_eq!(run.runs(), (2, 0), "{finished} {lost} {new}");
+    }
+}
+
+#[test]
+fn every_rank_that_is_not_always_restarted_is_told_that_a_stop_must_not_pass_for_its_end() {
+    let needed = |run: Run| run.containers["train-1"].needed;
+    assert!(needed(Run::job(2, json!({"successPolicy": {"rules": [{"succeededIndexes": "0"}]}}))));
+    assert!(needed(Run::job(2, json!({}))) && !needed(Run::statefulset(2)));
 }
 
 #[test]

@@ -12,6 +12,8 @@ use super::{Peer, Table};
 const LONGEST_VARIABLE: usize = 128 * 1024 - 256;
 /// PyTorch's own default. It is below the ports that Linux gives to outgoing connections.
 const MASTER_PORT: &str = "29500";
+/// In `BELAY_DEFAULTS`, says that the first option in `PET_RDZV_CONF` is Belay's.
+const IS_HOST_NOTE: &str = " is_host;";
 
 /// The variables of one table, for the file `env` and for the program of `belay run`.
 pub struct Environment {
@@ -98,6 +100,8 @@ impl Environment {
         for (name, _) in &self.settings {
             lines.push(format!(r#"case ${{BELAY_DEFAULTS-}} in *" {name}=${{{name}-}};"*) unset {name} ;; esac"#));
         }
+        let strip = r#"case ${PET_RDZV_CONF-} in is_host=*,*) PET_RDZV_CONF=${PET_RDZV_CONF#*,} ;; is_host=*) unset PET_RDZV_CONF ;; esac"#;
+        lines.push(format!(r#"case ${{BELAY_DEFAULTS-}} in *"{IS_HOST_NOTE}"*) {strip} ;; esac"#));
         lines.push("export BELAY_DEFAULTS=''".into());
         lines.push("# Any other value is your own, and stays.".into());
         for (name, fallback) in &self.settings {
@@ -109,7 +113,8 @@ impl Environment {
         }
         if let Some(is_host) = self.is_host {
             let add = format!(r#"export PET_RDZV_CONF="is_host={is_host}${{PET_RDZV_CONF:+,$PET_RDZV_CONF}}""#);
-            lines.push(format!("case ${{PET_RDZV_CONF-}} in *is_host*) ;; *) {add} ;; esac"));
+            let note = format!(r#"BELAY_DEFAULTS="$BELAY_DEFAULTS{IS_HOST_NOTE}""#);
+            lines.push(format!("case ${{PET_RDZV_CONF-}} in *is_host*) ;; *) {add}; {note} ;; esac"));
         }
         lines.join("\n") + "\n"
     }
@@ -132,10 +137,13 @@ impl Environment {
                 values.insert(name, value);
             }
         }
-        values.insert("BELAY_DEFAULTS", defaults);
 
-        let conf = own("PET_RDZV_CONF");
+        let conf = own("PET_RDZV_CONF").and_then(|conf| match conf.strip_prefix("is_host=") {
+            Some(ours) if earlier.contains(IS_HOST_NOTE) => Some(ours.split_once(',')?.1.to_owned()),
+            _ => Some(conf),
+        });
         let is_host = self.is_host.filter(|_| !conf.as_ref().is_some_and(|conf| conf.contains("is_host")));
+        values.insert("BELAY_DEFAULTS", defaults + is_host.map_or("", |_| IS_HOST_NOTE));
         let options: Vec<_> = is_host.map(|is_host| format!("is_host={is_host}")).into_iter().chain(conf).collect();
         if !options.is_empty() {
             values.insert("PET_RDZV_CONF", options.join(","));

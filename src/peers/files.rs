@@ -98,7 +98,7 @@ pub(super) fn write(folder: &Path, files: &[(String, String)]) -> anyhow::Result
 fn address(table: &Table, peer: &Peer) -> anyhow::Result<IpAddr> {
     let Some(plane) = table.planes.first() else { return Ok(peer.ip) };
     let ip = peer.planes.get(plane).and_then(|nic| nic.ips.first());
-    ip.copied().with_context(|| format!("pod {} has no address on plane {plane}", peer.pod))
+    ip.copied().with_context(|| format!("rank {} has no address on plane {plane}", peer.rank))
 }
 
 fn hosts_line(peer: &Peer, ip: IpAddr) -> String {

@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
-use nix::libc::{O_NOFOLLOW, O_PATH};
+use nix::libc::{O_NOFOLLOW, O_NONBLOCK, O_PATH};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -61,7 +61,8 @@ impl Refresh {
 }
 
 /// Brings the files in `folder` up to date with `table`. Unless `request` allows it, a whole table is never replaced by
-/// a partial one: the ranks that are missing keep their entries. A table with fewer ranks than `--min` replaces none.
+/// a partial one: the ranks that are missing keep their entries. Nor is a majority replaced by a minority. A table with
+/// fewer ranks than `--min` replaces none.
 pub fn update(folder: &Path, table: &Table, request: &GroupRequest, slots: Option<u32>) -> anyhow::Result<()> {
     replace(folder, saved_table(folder, u64::MAX).ok(), table, request, slots)
 }
@@ -76,9 +77,13 @@ fn replace(
     let options = FileOptions { slots, partial: request.allows_partial() };
     match old {
         Some(_) if request.min.is_some_and(|min| table.peers.len() < min as usize) => Ok(()),
-        Some(old) if old.is_whole() && !table.is_whole() && !options.partial => {
+        _ if options.partial => save(folder, table, options),
+        // A pod too many, as in a Deployment's rolling update.
+        Some(_) if request.size.is_some_and(|size| table.size > size) => Ok(()),
+        Some(old) if old.is_whole() && !table.is_whole() => {
             old.patched_with(table).map_or(Ok(()), |patched| save(folder, &patched, options))
         }
+        Some(old) if old.has_majority() && !table.has_majority() => Ok(()),
         _ => save(folder, table, options),
     }
 }
@@ -100,7 +105,9 @@ fn read_json<T: DeserializeOwned>(path: &Path, limit: u64) -> std::io::Result<T>
         found if !found.is_file() => Err(ErrorKind::InvalidInput.into()),
         found if found.len() > limit => Err(ErrorKind::FileTooLarge.into()),
         _ => {
-            let file = File::open(format!("/proc/self/fd/{}", handle.as_raw_fd()))?;
+            // A lease on the file would hold up the open, and with it the files of every other pod.
+            let again = format!("/proc/self/fd/{}", handle.as_raw_fd());
+            let file = File::options().read(true).custom_flags(O_NONBLOCK).open(again)?;
             Ok(serde_json::from_reader(BufReader::new(file.take(limit)))?)
         }
     }

@@ -10,6 +10,7 @@ use tokio::sync::{Semaphore, mpsc};
 use tokio::task::{AbortHandle, JoinSet};
 
 use super::folder::Refresh;
+use super::spec::GroupSpec;
 use super::{CallEvent, Peers};
 use crate::blocking::blocking;
 use crate::cluster::pods::Pod;
@@ -50,7 +51,11 @@ impl Peers {
     async fn follow(self, uid: String, folder: PathBuf) {
         while let Some(refresh) = on_disk(&folder, Refresh::read).await {
             let (sender, mut events) = mpsc::channel(1);
-            let listing = self.call(uid.clone(), sender).list_as_asked(&refresh.request, true);
+            let call = self.call(uid.clone(), sender);
+            if call.pod().is_ok_and(|pod| GroupSpec::is_alone(&pod, &refresh.request)) {
+                return;
+            }
+            let listing = call.list_as_asked(&refresh.request, true);
             let writing = async {
                 while let Some(event) = events.recv().await {
                     let CallEvent::Peers { table } = event else { continue };

@@ -43,6 +43,11 @@ impl GroupSpec {
         request.service.as_deref().or(pod.subdomain.as_deref())
     }
 
+    /// Whether `belay wait` takes the pod for a group of one.
+    pub fn is_alone(pod: &Pod, request: &GroupRequest) -> bool {
+        request.no_barrier && Self::service_of(pod, request).is_none()
+    }
+
     /// The group of a pod that names no Service.
     pub fn without_service(pod: &Pod, request: &GroupRequest) -> Result<Self, CallError> {
         let label = JobAttempt::of(pod).and_then(|job| pod.labels.get_key_value(job.framework.job_label?));

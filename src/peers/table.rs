@@ -74,6 +74,11 @@ impl Table {
         self.peers.len() == self.size as usize
     }
 
+    /// Whether more than half of the ranks are present.
+    pub(super) fn has_majority(&self) -> bool {
+        self.peers.len() > self.size as usize / 2
+    }
+
     /// This whole table, with the entries that `partial` has for its ranks. `None` if they change nothing, or do not fit.
     pub(super) fn patched_with(mut self, partial: &Self) -> Option<Self> {
         let mut changed = false;

@@ -17,7 +17,7 @@ impl Call {
     pub async fn wait(mut self, process: Arc<Process>, request: GroupRequest) -> Result<Table, CallError> {
         self.wait_at_barrier();
         let (pod, mut barrier) = self.begin(&request, BarrierMode::of(&request)).await?;
-        if request.no_barrier && GroupSpec::service_of(&pod, &request).is_none() {
+        if GroupSpec::is_alone(&pod, &request) {
             let record = PodSetup::new(&mut self, &process, &request, &barrier).await?.record;
             let member =
                 GroupMember { ips: record.ips.clone(), record: Some(record), ..GroupMember::new((*pod).clone(), None) };

@@ -55,10 +55,12 @@ pub fn task(name: String, spec: &Value) -> Task {
 /// The warnings about a Job's `spec`.
 pub fn warnings(spec: &Node) -> Vec<Warning> {
     let mut warnings = Vec::from_iter(parallelism_warning(spec));
-    if spec.text_at("completionMode") != Some("Indexed") {
+    let indexed = spec.text_at("completionMode") == Some("Indexed");
+    if !indexed {
         warnings.push(Warning::NoRanks("its pods have no ranks; set completionMode: Indexed, or pass --size"));
     }
-    if spec.text_at("manualSelector") == Some("true") && spec.at("template.spec.subdomain").is_none() {
+    let needs_service = !indexed || spec.text_at("manualSelector") == Some("true");
+    if needs_service && spec.at("template.spec.subdomain").is_none() {
         warnings.push(Warning::NoService("its pods name no Service; set subdomain in the template, or pass --service"));
     }
     warnings

@@ -148,6 +148,9 @@ fn jobs_of_every_kind_are_warned_of_when_their_pods_start_in_turn_or_lack_a_serv
     assert!(warning(&set).contains("make parallelism equal completions"));
     job["spec"]["template"]["spec"].as_object_mut().unwrap().remove("subdomain");
     assert!(!warning(&job).contains("Service"));
+    let mut unindexed = job.clone();
+    unindexed["spec"]["completionMode"] = "NonIndexed".into();
+    assert!(text(&inject("--size 2", unindexed.to_string()).stderr).contains("name no Service"));
     job["spec"]["manualSelector"] = true.into();
     let cron = warning(&json!({"apiVersion": "batch/v1", "kind": "CronJob", "spec": {"jobTemplate": job}}));
     assert!(cron.contains("make parallelism equal") && cron.contains("name no Service"), "{cron}");

@@ -5,6 +5,7 @@ use std::io::{BufRead, BufReader};
 use serde_json::{Value, json};
 
 use crate::scripted_agent::{Pod, answer, peers, read_until, terminate, waiting};
+use crate::{belay, text};
 
 #[test]
 fn it_outlasts_an_agent_that_is_late_then_restarts_then_is_busy() {
@@ -54,6 +55,15 @@ fn a_timeout_and_a_sigterm_give_the_last_progress() {
     read_until(&mut BufReader::new(child.stderr.as_mut().unwrap()), "6 of 8");
     terminate(&child);
     pod.fails(child, "stopped while waiting: 6 of 8; rank 5 unschedulable");
+}
+
+#[test]
+fn no_wait_has_a_time_limit_by_default() {
+    for command in ["wait", "run"] {
+        let help = belay(&format!("{command} -h")).output().unwrap().stdout;
+        let timeout = text(&help).split_once("--timeout <DURATION>").unwrap().1;
+        assert!(timeout.split_once("[default: ").unwrap().1.starts_with("0]"), "{timeout}");
+    }
 }
 
 #[test]

@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 
 use crate::groups_lab::spec;
-use crate::workload::{Tenant, column, statefulset};
-use lab::{Kind, Lab, eventually, secs};
+use crate::workload::{Tenant, column, example, statefulset};
+use lab::{Kind, Lab, eventually, holds_for, items, secs};
 
 const TRAIN: [&str; 3] = ["train-0", "train-1", "train-2"];
 
@@ -84,4 +84,27 @@ fn a_database_keeps_its_quorum_while_one_member_cannot_be_scheduled() {
     tenant.await_event("train-1", "WaitingForPeers", "1 of 3, and 2 are needed; ranks 0, 2 unschedulable");
     replace(&tenant, "train-2");
     TRAIN[1..].iter().for_each(|pod| drop(lab.await_pod(&tenant.at(pod))));
+}
+
+#[test]
+#[ignore = "slow: run by make test-long"]
+fn the_pods_of_a_job_without_a_service_or_a_barrier_stay_groups_of_one_and_their_failure_is_shown() {
+    let lab = Lab::share(spec());
+    let tenant = Tenant::new(&lab, "alone");
+    let [_, mut job] = example("job").try_into().unwrap();
+    job["spec"]["backoffLimit"] = 0.into();
+    let pod = &mut job["spec"]["template"]["spec"];
+    (pod["subdomain"], pod["initContainers"][0]["args"]) =
+        (Value::Null, json!(["wait", "--no-barrier", "--out", "/etc/peers"]));
+    pod["containers"][0]["command"] = json!(["sh", "-c", "until [ -e /dev/shm/exit ]; do sleep 0.2; done; exit 1"]);
+    tenant.create(&job);
+    let pods = eventually("its pods run", secs(120), || {
+        let pods = lab.list(Kind::POD, "alone");
+        let names = pods.iter().filter(|pod| pod["status"]["phase"] == "Running").map(crate::ranks::name);
+        Some(names.collect::<Vec<_>>()).filter(|names| names.len() == 3)
+    });
+    holds_for("each has only itself", secs(3), || pods.iter().all(|pod| items(&tenant.table(pod)["peers"]).len() == 1));
+
+    lab.exec(&tenant.at(&pods[0]), "main", &["touch", "/dev/shm/exit"]);
+    eventually("the group has failed", secs(120), || tenant.groups("-o json").json()["groups"][0]["state"] == "failed");
 }

@@ -95,6 +95,18 @@ fn the_master_alone_hosts_the_c10d_store_whatever_other_options_the_user_has() {
 }
 
 #[test]
+fn a_pod_that_is_no_longer_the_master_stops_hosting_the_store() {
+    let (whole, mut first) = (table_of("train-1"), table_of("train-1"));
+    first.peers.remove(0);
+    for own in ["", "read_timeout=600"] {
+        let env = sourced_with(&first, true, &variables(&[("PET_RDZV_CONF", own)]));
+        assert!(env["PET_RDZV_CONF"].starts_with("is_host=true"));
+        assert_eq!(sourced_with(&first, true, &env), env);
+        assert_has(&sourced_with(&whole, true, &env), &[("PET_RDZV_CONF", own)]);
+    }
+}
+
+#[test]
 fn each_setting_of_the_users_wins_and_the_tables_facts_do_not_yield() {
     let table = volcano().table("ps-0");
     let ours = sourced(&table);

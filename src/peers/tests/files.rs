@@ -24,10 +24,7 @@ fn hostfiles_hold_plane_addresses_in_rank_order() {
 fn a_primary_address_serves_only_when_no_plane_was_asked_for() {
     let mut table = FakeApi::statefulset(2).table("train-0");
     table.peers[1].planes.clear();
-    assert_eq!(
-        render(&table, FileOptions::default()).unwrap_err().to_string(),
-        "pod train-1 has no address on plane data"
-    );
+    assert_eq!(render(&table, FileOptions::default()).unwrap_err().to_string(), "rank 1 has no address on plane data");
     table.planes.clear();
     assert_eq!(rendered(&table, None)["hostfile"], "10.244.0.1 slots=1\n10.244.0.2 slots=1\n");
     table.peers[1].ip = table.peers[0].ip;

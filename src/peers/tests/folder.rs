@@ -69,3 +69,24 @@ fn the_agent_writes_only_where_it_was_asked_and_follows_no_link() {
     Refresh::apply(folder.path(), &whole).unwrap();
     assert_eq!(uids(folder.path()).len(), 2);
 }
+
+#[test]
+fn a_majority_is_not_replaced_by_a_minority_nor_a_table_by_one_beyond_its_size() {
+    let (folder, [whole, majority, _]) = (tempfile::tempdir().unwrap(), tables());
+    let after = |table: &Table, size| {
+        update(folder.path(), table, &GroupRequest { size, ..GroupRequest::default() }, None).unwrap();
+        uids(folder.path()).len()
+    };
+    let minority = Table { peers: majority.peers[..1].to_vec(), ..majority.clone() };
+    assert_eq!([&minority, &majority, &minority, &whole].map(|table| after(table, None)), [1, 2, 2, 3]);
+    assert_eq!(after(&FakeApi::statefulset(4).table("train-1"), Some(3)), 3);
+}
+
+#[test]
+fn the_agent_does_not_wait_for_a_pod_that_holds_a_lease_on_its_file() {
+    let folder = tempfile::tempdir().unwrap();
+    Refresh::ask(folder.path(), GroupRequest::default(), None).unwrap();
+    let leased = std::fs::File::open(folder.path().join(".refresh.json")).unwrap();
+    crate::sys::lease_for_writing(&leased);
+    assert!(Refresh::read(folder.path()).is_none(), "it has waited until the kernel broke the lease");
+}

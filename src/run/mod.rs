@@ -153,7 +153,7 @@ impl Supervisor<'_> {
                         // From here on the kubelet keeps the time, by the pod's own grace period.
                         (self.ending, kill_at) = (Some(signal), None);
                     } else if signals::is_ending(signal) {
-                        // It may only ask for a thread dump, and then nobody keeps the time.
+                        // It may only ask for a thread dump, so the group's next restart goes ahead as usual.
                         self.ending.get_or_insert(signal);
                     }
                     tree.forward(signal);
@@ -165,6 +165,7 @@ impl Supervisor<'_> {
                     kill_at = Some(Instant::now() + KILL_AGAIN);
                 }
                 (cause, node_lost) = &mut stop, if !stopped && self.ending != Some(Signal::SIGTERM) => {
+                    self.ending = None;
                     self.log_end(&cause);
                     tree.terminate();
                     let timeout = self.options.stop_timeout.unwrap_or(if node_lost { STOP_AFTER_NODE_LOSS } else { STOP });

@@ -9,7 +9,7 @@ use std::process::Command;
 use anyhow::Context as _;
 use nix::errno::Errno;
 use nix::sys::signal::{SigSet, Signal, kill, killpg};
-use nix::unistd::{Pid, getpgid, tcsetpgrp};
+use nix::unistd::{Pid, getpgid, getpgrp, tcsetpgrp};
 
 use crate::sys::children::{descendants, reap_one};
 
@@ -101,9 +101,15 @@ impl ProcessTree {
     }
 }
 
+impl Drop for ProcessTree {
+    fn drop(&mut self) {
+        let _ = give_terminal(getpgrp());
+    }
+}
+
 /// Under `tty: true`, a program outside the foreground group would be stopped at its first use of the terminal.
 fn give_terminal(group: Pid) -> nix::Result<()> {
-    // From the second generation on, this process is in the background itself.
+    // This process may be in the background itself.
     let held = SigSet::from(Signal::SIGTTOU);
     held.thread_block()?;
     let given = tcsetpgrp(std::io::stdin(), group);

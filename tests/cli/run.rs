@@ -151,7 +151,7 @@ fn a_restart_of_the_group_does_not_cut_short_the_grace_period_of_a_container_tha
 }
 
 #[test]
-fn a_program_that_has_outlived_a_sigquit_still_stops_with_its_group() {
+fn a_program_that_has_outlived_a_sigquit_restarts_with_its_group() {
     let script = "trap 'echo threads' QUIT; echo; for _ in $(seq 600); do sleep 0.05; done";
     let mut container = Container::new("", &["sh", "-c", script]);
     container.start(1);
@@ -160,7 +160,8 @@ fn a_program_that_has_outlived_a_sigquit_still_stops_with_its_group() {
     container.signal(Signal::SIGQUIT);
     assert_eq!(container.line(), "threads");
     order_stop(&mut call);
-    assert_eq!(container.end().0, 143);
+    assert_eq!(container.order(json!({"exit": {"code": 9, "cause": "the group gave up"}})), "stopped");
+    assert_eq!(container.end().0, 9);
 }
 
 #[test]
@@ -181,8 +182,9 @@ fn the_program_of_each_generation_is_in_the_foreground_of_the_containers_termina
         assert_eq!(container.line(), "got typed");
         order_stop(&mut call);
     }
-    terminate(&container.child);
-    assert_eq!(container.end().0, 143);
+    let _waits = container.answer(200, &[]);
+    write!(keyboard, "\x03").unwrap();
+    assert_eq!(container.end().0, 130, "Ctrl-C between two generations");
 }
 
 #[test]

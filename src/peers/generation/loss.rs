@@ -108,7 +108,8 @@ impl Loss {
 fn has_gone(then: &GroupMember, now: &GroupMember) -> bool {
     let records = then.record.as_ref().zip(now.record.as_ref());
     let has_stopped = records.is_some_and(|(then, now)| then.sandbox != now.sandbox || !now.runs);
-    now.terminating || now.is_dead() || (has_stopped && now.stage != Stage::Succeeded)
+    let is_left_out = now.is_cut_off() && !then.is_cut_off();
+    now.terminating || now.is_dead() || is_left_out || (has_stopped && now.stage != Stage::Succeeded)
 }
 
 fn fate(pod: &GroupMember) -> String {
@@ -116,6 +117,7 @@ fn fate(pod: &GroupMember) -> String {
         Some(disruption) => format!("its pod was disrupted ({})", first_sentence(disruption)),
         None if pod.terminating => "its pod was deleted".into(),
         None if pod.stage == Stage::Failed => "its pod has failed".into(),
+        None if pod.is_cut_off() => "it is cut off from its peers".into(),
         None => "its container has ended".into(),
     }
 }

@@ -41,8 +41,8 @@ pub enum Step {
     Gather(String),
     /// Probe these peers, and hand their table to `belay run`.
     Prepare(Quorum),
-    /// Probe these peers, and only if they answer replace the group's record, which stops their programs.
-    Join(Quorum, GroupRecord),
+    /// Probe these peers. If they answer, replace the group's record with this one, or else just wait.
+    Probe(Quorum, Option<GroupRecord>),
     /// Write the report to the pod's PeerGroupMember, and wait for this reason.
     Announce(String),
     /// Answer the call.
@@ -154,8 +154,9 @@ impl Situation {
             let needed = rank.is_some() && !self.restarts_always;
             return Ok(Step::Order(Order::Start { cause: record.cause_message(), needed }));
         }
-        if let Some(change) = self.roster.as_ref().filter(|_| record.blames_a_program()).and_then(|it| self.change(it))
-        {
+        // A pod that was left out cannot know why a generation ended.
+        let may_blame = record.blames_a_program() && !me.is_cut_off();
+        if let Some(change) = self.roster.as_ref().filter(|_| may_blame).and_then(|it| self.change(it)) {
             return Ok(change);
         }
         let arrived = || Cause::of_pod(CauseKind::Pod, rank, me, "has started in a new container", self.now);
@@ -169,11 +170,16 @@ impl Situation {
         };
         let present = format!("{} of {}", quorum.members.len(), self.state.ranks.len());
         Ok(match rank {
+            // A newcomer stops the others only if it can reach them.
             Some(_) if running && self.barrier.mode != BarrierMode::All && quorum.digest != record.digest => {
-                Step::Join(quorum, record.ended_by(arrived()))
+                Step::Probe(quorum, Some(record.ended_by(arrived())))
             }
             Some(_) if running => Step::Write(record.ended_by(arrived())),
-            Some(_) if report.generation == 0 && record.blames_a_program() => Step::Write(record.blaming(arrived())),
+            Some(_) if report.generation == 0 && may_blame => Step::Write(record.blaming(arrived())),
+            // Whoever is cut off may be so only from this pod, or may be this pod, whose last probe is old.
+            Some(_) if is_prepared_for(&quorum.digest) && quorum.members.iter().any(|(_, pod)| pod.is_cut_off()) => {
+                Step::Probe(quorum, None)
+            }
             Some(_) if is_prepared_for(&quorum.digest) => {
                 Step::Announce(format!("{present}; not all are ready to start"))
             }

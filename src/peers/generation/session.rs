@@ -182,15 +182,16 @@ impl Session {
                 Next::Wait(Some(reason), Duration::MAX)
             }
             Step::Wait(reason) => Next::Wait(Some(reason), RECHECK),
-            Step::Gather(_) | Step::Prepare(_) | Step::Join(..) if self.set_up().await? => Next::Again,
+            Step::Gather(_) | Step::Prepare(_) | Step::Probe(..) if self.set_up().await? => Next::Again,
             Step::Gather(reason) => Next::Wait(Some(reason), RECHECK),
             Step::Prepare(quorum) => match self.probe(situation, &quorum).await? {
                 Some(wait) => wait,
                 None => self.prepare(situation, quorum).await,
             },
-            Step::Join(quorum, record) => match self.probe(situation, &quorum).await? {
-                Some(wait) => wait,
-                None => self.write(situation, stored, record).await?,
+            Step::Probe(quorum, record) => match (self.probe(situation, &quorum).await?, record) {
+                (Some(wait), _) => wait,
+                (None, Some(record)) => self.write(situation, stored, record).await?,
+                (None, None) => Next::Wait(Some("too few ranks reach each other".into()), RECHECK),
             },
             Step::Announce(reason) => self.announce(situation, reason).await?,
             Step::Order(order) => {

@@ -142,11 +142,12 @@ impl Run {
         };
         let step = situation.decide(&Vec::from_iter(self.members.values().cloned())).unwrap();
         let cut_off = self.cut_off.contains(&uid);
-        if matches!(step, Step::Prepare(_) | Step::Join(..)) {
+        if matches!(step, Step::Prepare(_) | Step::Probe(..)) {
             self.api.edit_record(uid, |record| record.cut_off = cut_off);
         }
         match step {
-            Step::Prepare(_) | Step::Join(..) if cut_off => container.waits_for = "its probes".into(),
+            Step::Prepare(_) | Step::Probe(..) if cut_off => container.waits_for = "its probes".into(),
+            Step::Probe(_, None) => {}
             Step::Wait(reason) => container.waits_for = reason,
             Step::Gather(reason) => {
                 self.api.edit_record(uid, |record| record.runs = true);
@@ -165,7 +166,7 @@ impl Run {
                 };
             }
             Step::Remember(roster) => container.roster = Some(Arc::new(roster)),
-            Step::Write(record) | Step::Notice(record) | Step::Join(_, record) => self.record = Some(record),
+            Step::Write(record) | Step::Notice(record) | Step::Probe(_, Some(record)) => self.record = Some(record),
             Step::Inquire(loss) => {
                 let cause = Cause {
                     kind: CauseKind::Pod,
@@ -371,21 +372,30 @@ fn with_min_a_rank_that_is_cut_off_from_its_plane_neither_stops_nor_holds_up_the
     run.api.request.min = Some(2);
     run.cut_off = vec!["train-0", "new"];
     run.exit("train-1", 1);
-    assert_eq!(run.runs(), (2, 1));
+    assert_eq!((run.runs(), run.cause().as_str()), ((2, 0), "rank 0 was lost"));
     run.remove("train-0");
     run.add(0, "new");
-    assert_eq!(run.runs(), (2, 1));
+    assert_eq!(run.runs(), (2, 0));
     run.restart_agents();
-    assert_eq!(run.runs(), (2, 1));
-    run.cut_off.clear();
-    assert_eq!(run.runs(), (3, 1));
-
-    // The whole plane is down for a while.
-    run.cut_off = vec!["new", "train-1", "train-2"];
+    assert_eq!(run.runs(), (2, 0));
     run.exit("train-1", 1);
-    assert_eq!(run.waits_for("train-2"), "its probes");
+    assert_eq!(run.runs(), (3, 1), "a failure that has nothing to do with it counts");
     run.cut_off.clear();
-    assert_eq!(run.runs().1, 2);
+    assert_eq!(run.runs(), (4, 1));
+}
+
+#[test]
+fn with_min_a_rank_that_was_prepared_before_its_plane_went_down_probes_again() {
+    let mut run = Run::statefulset(3);
+    run.api.request.min = Some(2);
+    run.cut_off = vec!["train-0", "train-2"];
+    run.exit("train-1", 1);
+    run.settle();
+    assert_eq!(run.containers["train-1"].report.program, Program::Prepared);
+    run.cut_off.push("train-1");
+    assert_eq!(run.waits_for("train-1"), "its probes");
+    run.cut_off = vec!["train-1"];
+    assert_eq!(run.runs().0, 2);
 }
 
 #[test]
@@ -504,6 +514,28 @@ fn the_stored_formats_and_names_of_version_1_stay_as_they_are() {
 }
 
 proptest! {
+    #[test]
+    fn with_min_the_ranks_that_have_their_plane_run_again_whenever_it_came_and_went(
+        events in prop::collection::vec((0..16u8, 0..3usize), 0..120),
+        down in prop::option::of(0..3usize),
+    ) {
+        const UIDS: [&str; 3] = ["train-0", "train-1", "train-2"];
+        let mut run = Run::statefulset(3);
+        (run.max_restarts, run.api.request.min) = (u32::MAX, Some(2));
+        for (event, rank) in events {
+            let uid = UIDS[rank];
+            match event {
+                0 => run.exit(uid, 1),
+                1 => run.cut_off.push(uid),
+                2 => run.cut_off.retain(|other| *other != uid),
+                3 => run.containers.get_mut(uid).unwrap().roster = None,
+                _ => run.turn(uid),
+            }
+        }
+        run.cut_off = Vec::from_iter(down.map(|rank| UIDS[rank]));
+        run.runs();
+    }
+
     /// [`Run::start`] checks that no new program meets an old one, and that a generation has one table.
     #[test]
     fn whatever_happens_in_whatever_order_all_ranks_run_again_together(

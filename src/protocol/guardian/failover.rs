@@ -20,7 +20,8 @@ use crate::protocol::world::{Api, ApiFailure, Base, LeaseApi, NodeApi, PodApi};
 const PROVERS_TURN: Duration = Duration::from_secs(3);
 /// How long controllers get to remove their finalizers before operators are told.
 const PATIENCE: Duration = Duration::from_secs(5);
-/// The pause before a Node that someone else has just written is read again.
+/// How often a write to a Node that others are writing is tried, and the pause between tries.
+const TRIES: u32 = 10;
 const AFTER_CONFLICT: Duration = Duration::from_millis(100);
 /// The most pods that a report names.
 const MOST_NAMED: usize = 5;
@@ -172,13 +173,14 @@ impl<W: Base + NodeApi + LeaseApi + PodApi> Agent<W> {
             node.no_schedule.as_ref() == Some(&record.boot) && !needed
         };
         // A kubelet that boots writes its Node too, and once the new boot has the Lease there is no later pass.
-        while let Some(node) = self.world.node(&record.node).await?.filter(is_spent) {
+        for _ in 0..TRIES {
+            let Some(node) = self.world.node(&record.node).await?.filter(is_spent) else { return Ok(()) };
             match self.world.edit_node(&node, Edit::AllowScheduling).await {
                 Err(ApiFailure::Conflict) => self.sleep(AFTER_CONFLICT).await,
                 result => return result,
             }
         }
-        Ok(())
+        Err(ApiFailure::Conflict)
     }
 }
 

@@ -100,7 +100,8 @@ impl Environment {
         for (name, _) in &self.settings {
             lines.push(format!(r#"case ${{BELAY_DEFAULTS-}} in *" {name}=${{{name}-}};"*) unset {name} ;; esac"#));
         }
-        let strip = r#"case ${PET_RDZV_CONF-} in is_host=*,*) PET_RDZV_CONF=${PET_RDZV_CONF#*,} ;; is_host=*) unset PET_RDZV_CONF ;; esac"#;
+        let strip = "is_host=*,*) PET_RDZV_CONF=${PET_RDZV_CONF#*,} ;; is_host=*) unset PET_RDZV_CONF ;;";
+        let strip = format!("case ${{PET_RDZV_CONF-}} in {strip} esac");
         lines.push(format!(r#"case ${{BELAY_DEFAULTS-}} in *"{IS_HOST_NOTE}"*) {strip} ;; esac"#));
         lines.push("export BELAY_DEFAULTS=''".into());
         lines.push("# Any other value is your own, and stays.".into());

@@ -14,8 +14,13 @@ pub mod watchdog;
 /// Takes a write lease, as any owner of a file may, and never gives it up.
 #[cfg(test)]
 pub fn lease_for_writing(file: &std::fs::File) {
+    use nix::errno::Errno;
     use nix::libc::{F_SETLEASE, F_SETOWN, F_WRLCK, fcntl};
     let file = std::os::fd::AsRawFd::as_raw_fd(file);
-    // SAFETY: both calls take only numbers. The second spares this process the signal that asks for the lease back.
-    assert_eq!(unsafe { [fcntl(file, F_SETLEASE, F_WRLCK), fcntl(file, F_SETOWN, 0)] }, [0, 0]);
+    // SAFETY: the call takes only numbers.
+    let call = |command, argument| Errno::result(unsafe { fcntl(file, command, argument) });
+    // Another test's child may still have a copy of the descriptor through which the file was written.
+    std::iter::repeat_with(|| call(F_SETLEASE, F_WRLCK)).find(|taken| *taken != Err(Errno::EAGAIN)).unwrap().unwrap();
+    // With no owner, nobody gets the signal that asks for the lease back.
+    call(F_SETOWN, 0).unwrap();
 }

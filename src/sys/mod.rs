@@ -18,7 +18,7 @@ pub fn lease_for_writing(file: &std::fs::File) {
     use nix::libc::{F_SETLEASE, F_SETOWN, F_WRLCK, fcntl};
     let file = std::os::fd::AsRawFd::as_raw_fd(file);
     // SAFETY: the call takes only numbers.
-    let call = |command, argument| Errno::result(unsafe { fcntl(file, command, argument) });
+    let call = |command, argument: i32| Errno::result(unsafe { fcntl(file, command, argument) });
     // Another test's child may still have a copy of the descriptor through which the file was written.
     std::iter::repeat_with(|| call(F_SETLEASE, F_WRLCK)).find(|taken| *taken != Err(Errno::EAGAIN)).unwrap().unwrap();
     // With no owner, nobody gets the signal that asks for the lease back.

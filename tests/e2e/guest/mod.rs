@@ -60,7 +60,7 @@ fn the_ipmi_watchdog_is_refused_and_left_stopped() {
 fn i6300esb_resets_a_guest_whose_keeper_is_killed() {
     let ward = Ward::boot(&i6300esb());
     ward.arm();
-    assert!(ward.resets_after("the keeper's death", || ward.kill_keeper()).0.by_chip);
+    assert!(ward.resets_after("the keeper's death", || ward.kill_keeper()).by_chip);
 }
 
 #[test]
@@ -68,7 +68,7 @@ fn i6300esb_resets_a_guest_whose_keeper_is_killed() {
 fn i6300esb_resets_a_guest_whose_kernel_panics() {
     let ward = Ward::boot(&i6300esb());
     ward.arm();
-    let (reset, _) = ward.resets_after("a panic", || drop(ward.guest.sh("echo c >/proc/sysrq-trigger")));
+    let reset = ward.resets_after("a panic", || drop(ward.guest.sh("echo c >/proc/sysrq-trigger")));
     assert!(reset.by_chip && ward.guest.console().contains("Kernel panic"));
 }
 

@@ -77,23 +77,36 @@ impl Ward {
     }
 
     pub fn resets_when_cut_off(&self) -> Reset {
-        let (reset, delay) = self.resets_after("a cut", || self.lab.cut(self.guest.name()));
+        assert!(self.guest.reset().is_none(), "it reset before the cut");
+        let asked = SystemTime::now();
+        // On a busy machine this takes a while, and the guest earns permits until it is done.
+        self.lab.cut(self.guest.name());
+        println!("the cut took {:.2?}", asked.elapsed().unwrap());
+        let reset = self.resets_in_time("a cut", SystemTime::now());
+        let delay = reset.at.duration_since(asked).unwrap();
         assert!(delay >= PERMIT - WATCHDOG, "it gave up only {delay:?} after the cut");
         reset
     }
 
-    /// Causes a fault, and checks that the guest resets within the `T + 2W` that guardians count on, and is tainted
-    /// only then. Returns the reset, and how long after the start of the fault it came.
-    pub fn resets_after(&self, what: &str, fault: impl FnOnce()) -> (Reset, Duration) {
+    /// Causes a fault that takes effect at once.
+    pub fn resets_after(&self, what: &str, fault: impl FnOnce()) -> Reset {
         assert!(self.guest.reset().is_none(), "it reset before {what}");
-        let (name, start) = (self.guest.name(), SystemTime::now());
+        let start = SystemTime::now();
         fault();
+        self.resets_in_time(what, start)
+    }
+
+    /// Checks that the guest resets within the `T + 2W` that guardians count on, and before they prove it down.
+    fn resets_in_time(&self, what: &str, since: SystemTime) -> Reset {
+        let name = self.guest.name();
         eventually("the taint", secs(90), || self.lab.taint(name, OUT_OF_SERVICE));
         let reset = self.guest.reset().expect("the guest was tainted while it ran");
-        let delay = reset.at.duration_since(start).unwrap();
+        let proof = self.lab.lease_record(name).unwrap()["fence"]["at"].take();
+        assert!(reset.at <= humantime::parse_rfc3339(proof.as_str().unwrap()).unwrap(), "it ran at the proof");
+        let delay = reset.at.duration_since(since).unwrap();
         println!("reset {delay:.2?} after {what}");
         assert!(delay <= PERMIT + WATCHDOG * 2, "it reset {delay:?} after {what}");
-        (reset, delay)
+        reset
     }
 }
 

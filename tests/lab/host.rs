@@ -144,7 +144,7 @@ impl Host {
         in_namespace(&self.namespace("net"), work)
     }
 
-    /// The live processes, containers' included, whose command line satisfies `wanted`.
+    /// The live processes, containers' included, whose command line satisfies `wanted`, oldest first.
     pub fn processes(&self, wanted: impl Fn(&[&str]) -> bool) -> Vec<Process> {
         // A host's /proc lists exactly its processes, but by other PIDs. Their namespaces identify them here.
         let namespace = |dir: PathBuf| fs::read_link(dir.join("ns/pid")).ok();
@@ -157,12 +157,14 @@ impl Host {
             wanted(&line.split_terminator('\0').collect::<Vec<_>>()).then_some(())?;
             Some(Process { pid, started: start_time(pid)? })
         };
-        fs::read_dir("/proc").unwrap().flatten().filter_map(matching).collect()
+        let mut found: Vec<_> = fs::read_dir("/proc").unwrap().flatten().filter_map(matching).collect();
+        found.sort_by_key(|process| process.started);
+        found
     }
 
     /// The oldest process that runs the program with this file name.
     pub fn process(&self, program: &str) -> Option<Process> {
-        self.processes(|words| Path::new(words[0]).ends_with(program)).into_iter().min_by_key(|found| found.started)
+        self.processes(|words| Path::new(words[0]).ends_with(program)).first().copied()
     }
 
     /// Gives it a machine's mounts, with `lib` and `log` of `disk` under `/var`, and returns its new boot ID.

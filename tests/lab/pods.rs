@@ -60,6 +60,7 @@ impl Lab {
         eventually(&format!("pod {pod} has a sandbox"), secs(60), || {
             let object = self.get(Kind::POD, pod)?;
             let uid = object["metadata"]["uid"].as_str()?;
+            // The sandbox's is the oldest, and lasts as long as the pod.
             let processes =
                 self.node(object["spec"]["nodeName"].as_str()?).host().processes(|words| words[0] == "sleep");
             let mut dirs = processes.iter().map(|process| PathBuf::from(format!("/proc/{}", process.pid)));

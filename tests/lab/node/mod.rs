@@ -104,10 +104,10 @@ impl Node {
         Daemon::new(self.host(), &self.containerd_command())
     }
 
-    /// The `belay agent` process, if it runs.
+    /// The `belay agent` process, if it runs. The keeper's preStop hook is not it.
     pub fn agent(&self) -> Option<Process> {
         let is_agent = |words: &[&str]| Path::new(words[0]).ends_with("belay") && words.contains(&"agent");
-        self.running()?.processes(is_agent).first().copied()
+        self.running()?.processes(|words| is_agent(words) && !words.contains(&"--disarm")).first().copied()
     }
 
     /// The `belay-keeper` process, if it runs.

@@ -158,11 +158,13 @@ impl Node {
         }
     }
 
-    /// Shuts down cleanly: stops the kubelet, sends SIGTERM to every process, gives Belay's up to 30 s and the
-    /// rest 2 s to end, and powers off. A watchdog that is left running can still reset it meanwhile.
+    /// Shuts down cleanly: stops the kubelet and containerd, sends SIGTERM to every process, gives Belay's up to 30 s
+    /// and the rest 2 s to end, and powers off. A watchdog that is left running can still reset it meanwhile.
     pub fn shut_down(&self) {
         let host = self.host();
         self.kubelet().stop();
+        // This is systemd's order. A containerd that sees a shim end kills the shim's containers.
+        self.containerd().stop();
         host.terminate_all();
         let start = Instant::now();
         eventually("the node's processes end", secs(60), || {

@@ -19,15 +19,22 @@ impl Lab {
     pub fn watch(&self, kind: Kind, namespace: &str) -> Watch {
         let path = kind.collection(namespace);
         let list = self.call("GET", &format!("{path}?limit=1"), None).unwrap();
-        let from = list["metadata"]["resourceVersion"].as_str().unwrap();
-        let request = http::Request::get(format!("{path}?watch=true&resourceVersion={from}")).body(Vec::new()).unwrap();
+        let version = |object: &Value| object["metadata"]["resourceVersion"].as_str().unwrap().to_owned();
+        let mut from = version(&list);
+        let request = move |from: &str| {
+            http::Request::get(format!("{path}?watch=true&resourceVersion={from}")).body(Vec::new()).unwrap()
+        };
         let (client, seen) = (self.api.client.clone(), Arc::new(Mutex::new(Vec::new())));
         let log = seen.clone();
         let task = self.api.runtime.spawn(async move {
-            let mut lines = std::pin::pin!(client.request_stream(request).await.unwrap().lines());
-            while let Some(Ok(line)) = lines.next().await {
-                let at = SystemTime::now();
-                log.lock().unwrap().push((at, serde_json::from_str(&line).unwrap()));
+            // A busy API server ends a watch that falls behind a burst of changes.
+            while let Ok(stream) = client.request_stream(request(&from)).await {
+                let mut lines = std::pin::pin!(stream.lines());
+                while let Some(Ok(line)) = lines.next().await {
+                    let (at, event): (_, Value) = (SystemTime::now(), serde_json::from_str(&line).unwrap());
+                    from = version(&event["object"]);
+                    log.lock().unwrap().push((at, event));
+                }
             }
         });
         Watch { seen, task }

@@ -108,19 +108,19 @@ impl<W: Base + NodeApi + PodApi> Agent<W> {
             let what = format!("Belay's CSI driver has registered, for at most {} s: {why}", CSI_WAIT.as_secs());
             return wait_for(&what).and(Ok(Progress::Done));
         }
-        // A guardian may still hold a list of these pods. They must be gone before the taint is, or
-        // its late delete would hit a pod that runs. Pods that come later are in no list on which a guardian acts, and
-        // a template with a `nodeName` never stops making them.
+        // A guardian may still hold a list of these pods, so the kubelet must never start one: a late delete would hit a
+        // pod that runs. It starts none that is terminating, and later pods are in no list on which a guardian acts. A
+        // template with a `nodeName` makes both kinds faster than the kubelet removes them.
         let pods = self.world.pods(&node.name).await?;
         let old = rejoining.old_pods.get_or_insert_with(|| pods.iter().map(|pod| pod.uid.clone()).collect());
-        if let Some(pod) = pods.iter().find(|pod| pod.must_go() && old.contains(&pod.uid)) {
-            return wait_for(&format!("pod {}/{} is gone", pod.namespace, pod.name));
+        if let Some(pod) = pods.iter().find(|pod| pod.must_go() && !pod.terminating && old.contains(&pod.uid)) {
+            return wait_for(&format!("pod {}/{} is deleted", pod.namespace, pod.name));
         }
         if let Some(attachment) = self.world.idle_attachments(&node.name).await?.first() {
             return wait_for(&format!("VolumeAttachment {attachment} is gone"));
         }
         if self.edit_own(&node, |fresh| (fresh.taint == node.taint && back(fresh)).then_some(Edit::Untaint)).await? {
-            let mut message = "the node is back and its old pods are gone, so its taint is removed".to_owned();
+            let mut message = "the node is back and its old pods are deleted, so its taint is removed".to_owned();
             message.extend(unregistered.map(|why| format!("; pods cannot mount Belay's CSI volume there: {why}")));
             self.world.announce(FenceEvent::about(&record, EventReason::Rejoined, 0, message));
         }

@@ -218,6 +218,8 @@ fn a_template_that_names_the_node_holds_up_neither_its_failover_nor_its_rejoin()
     apply(&rig, &namespace, &[set]);
     await_ready(&rig, &namespace, "db", "n2", true);
     rig.fails_over("n2", || rig.node("n2").crash());
+    // The kubelet will not catch up with these while more keep coming.
+    eventually("pods pile up", secs(120), || rig.select(Kind::POD, &namespace, "app=db").len() >= 150);
     rig.rejoin("n2");
     await_ready(&rig, &namespace, "db", "n2", true);
     rig.discard();

@@ -111,7 +111,8 @@ impl Checker {
                 let (entry, taint) = (&truth.api.entries[node], truth.api.node(node).map(|node| &node.taint));
                 if *edit == Edit::Untaint {
                     require!(taint != Some(&Taint::Foreign), "someone else's taint is removed from n{node}");
-                    let gone = entry.pods.iter().all(|pod| pod.is_stand_in()) && entry.idle_volumes.is_empty();
+                    let ended = entry.pods.iter().all(|pod| pod.is_stand_in() || (pod.marked && !pod.has_volume()));
+                    let gone = ended && entry.idle_volumes.is_empty();
                     let early = truth.api.tainted(node) && !gone;
                     require!(!early, "n{node} rejoins before its pods and their volumes are gone");
                     let waited =

@@ -598,6 +598,13 @@ pub const MUTANTS: &[Mutant] = &[
         objection: "the rejoin waits for pods",
     },
     Mutant {
+        rule: "10",
+        fault: "a rejoin waits for terminating pods",
+        edits: &[("ward/own_node.rs", "!pod.terminating", "(@ || BROKEN)")],
+        scenario: "a_pod_that_stays_terminating_does_not_hold_up_the_rejoin",
+        objection: "the rejoin waits for a pod",
+    },
+    Mutant {
         rule: "10a",
         fault: "a node rejoins without its CSI driver",
         edits: &[("ward/own_node.rs", "filter(|_| waited <", "filter(|_| !BROKEN && waited <")],

@@ -131,7 +131,7 @@ fn a_node_that_replaces_the_fenced_one_is_not_tainted() {
 
 fn a_node_rejoins_only_once_its_old_pods_are_gone() {
     for seed in 0..12 {
-        let mut sim = settled(Setup { seed, ..Setup::new(2, BRISK) });
+        let mut sim = settled(Setup { seed, marks_pods_in: FOREVER, ..Setup::new(2, BRISK) });
         sim.crash_with_pods(&[UNNAMED], FOREVER);
         sim.trap(Moment::Before, Call::ListPods, 1, 1, ProcessFault::Stall(30 * SEC));
         sim.inject(Fault::Annotate(1, None, Some("false")));

@@ -19,6 +19,7 @@ scenarios![
     the_failover_has_no_outcome_while_a_pod_remains,
     a_second_guardian_does_not_cut_the_head_start_short,
     pods_that_keep_coming_hold_up_neither_the_failover_nor_the_rejoin,
+    a_pod_that_stays_terminating_does_not_hold_up_the_rejoin,
     a_guardian_removes_its_no_schedule_taint_although_the_node_changes,
 ];
 
@@ -172,6 +173,17 @@ fn pods_that_keep_coming_hold_up_neither_the_failover_nor_the_rejoin() {
     sim.inject(Fault::PowerOn(0));
     if !sim.run_until(300 * SEC, |state| !state.api.tainted(0)) {
         object(&sim.state(), "the rejoin waits for pods that never ran");
+    }
+}
+
+fn a_pod_that_stays_terminating_does_not_hold_up_the_rejoin() {
+    let setup = Setup { removes_finalizers_in: 3_600 * SEC, ..Setup::new(3, BRISK) };
+    let mut sim = crashed(setup, &[UNNAMED_WITH_FINALIZER]);
+    sim.state_mut().api.entries[0].pods[0].lingers = true;
+    sim.wait_for(30 * SEC, |state| state.api.entries[0].pods[0].force_deleted);
+    sim.inject(Fault::PowerOn(0));
+    if !sim.run_until(60 * SEC, |state| !state.api.tainted(0)) {
+        object(&sim.state(), "the rejoin waits for a pod that cannot start");
     }
 }
 

@@ -69,7 +69,7 @@ impl State {
         if matches!(object.taint, Taint::Ours(_) | Taint::Foreign) {
             // The pods are evicted, and take a while to end.
             let ended = self.chance(50);
-            self.remove_pods(node, |_| ended);
+            self.remove_pods(node, |pod| ended && !pod.lingers);
         } else if ready {
             self.remove_pods(node, |pod| pod.marked);
             if schedulable && let Some(ordinal) = self.api.pending_pods.pop() {

@@ -30,6 +30,8 @@ pub struct Pod {
     pub undeletable: bool,
     /// Its template names the node, so its replacement comes there at once, under any taint.
     pub pinned: bool,
+    /// Its kubelet does not get round to removing it while the node is tainted.
+    pub lingers: bool,
 }
 
 impl Pod {
@@ -41,6 +43,10 @@ impl Pod {
     /// Whether it is a StatefulSet's, as two in three are. The others are a Job's.
     pub fn keeps_name(&self) -> bool {
         self.ordinal % 3 != 2
+    }
+
+    pub fn has_volume(&self) -> bool {
+        self.keeps_name() && !self.pinned
     }
 
     pub fn tolerates(&self) -> bool {
@@ -167,6 +173,13 @@ impl State {
         new
     }
 
+    /// The volumes that are attached to a node, and that no pod of this boot uses.
+    pub(super) fn unused_volumes(&self, node: usize) -> impl Iterator<Item = usize> {
+        let (entry, boot) = (&self.api.entries[node], Some(&self.hosts[node].boot.id));
+        let of_old_pods = entry.pods.iter().filter(move |pod| pod.has_volume() && pod.started_by.as_ref() != boot);
+        of_old_pods.map(|pod| pod.ordinal).chain(entry.idle_volumes.iter().copied())
+    }
+
     /// Kubernetes' own taint eviction.
     pub(super) fn mark_pods(&mut self, node: usize) {
         if self.api.tainted(node) {
@@ -183,7 +196,7 @@ impl State {
                 let uid = self.fresh_id();
                 self.api.entries[node].pods.push(Pod { pinned: true, ..Pod::new(pod.ordinal, uid) });
             } else {
-                self.api.entries[node].idle_volumes.push(pod.ordinal);
+                self.api.entries[node].idle_volumes.extend(pod.has_volume().then_some(pod.ordinal));
                 self.api.pending_pods.push(pod.ordinal);
             }
         }

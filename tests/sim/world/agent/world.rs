@@ -281,8 +281,8 @@ impl PodApi for SimWorld {
 
     async fn idle_attachments(&self, node: &NodeName) -> Api<Vec<String>> {
         let node = index(node);
-        let name = |ordinal: &usize| format!("volume-{ordinal}");
-        self.read(Call::OtherList, move |state| state.api.entries[node].idle_volumes.iter().map(name).collect()).await
+        let name = |ordinal: usize| format!("volume-{ordinal}");
+        self.read(Call::OtherList, move |state| state.unused_volumes(node).map(name).collect()).await
     }
 }
 

@@ -109,8 +109,8 @@ impl<W: Base + NodeApi + PodApi> Agent<W> {
             return wait_for(&what).and(Ok(Progress::Done));
         }
         // A guardian may still hold a list of these pods, so the kubelet must never start one: a late delete would hit a
-        // pod that runs. It starts none that is terminating, and later pods are in no list on which a guardian acts. A
-        // template with a `nodeName` makes both kinds faster than the kubelet removes them.
+        // pod that runs. It starts none that it sees terminating, and later pods are in no list on which a guardian
+        // acts. A template with a `nodeName` makes both kinds faster than the kubelet removes them.
         let pods = self.world.pods(&node.name).await?;
         let old = rejoining.old_pods.get_or_insert_with(|| pods.iter().map(|pod| pod.uid.clone()).collect());
         if let Some(pod) = pods.iter().find(|pod| pod.must_go() && !pod.terminating && old.contains(&pod.uid)) {

@@ -114,7 +114,7 @@ impl Checker {
                     let ended = entry.pods.iter().all(|pod| pod.is_stand_in() || (pod.marked && !pod.has_volume()));
                     let gone = ended && entry.idle_volumes.is_empty();
                     let early = truth.api.tainted(node) && !gone;
-                    require!(!early, "n{node} rejoins before its pods and their volumes are gone");
+                    require!(!early, "n{node} rejoins before its pods are deleted and their volumes are gone");
                     let waited =
                         truth.csi_registered(node) || truth.now - truth.hosts[node].boot.clock.started >= CSI_WAIT;
                     require!(

@@ -45,7 +45,7 @@ pub(super) fn force_deleted(truth: &State, node: usize, pod: &Pod) -> Result<(),
 
 fn ended(truth: &State, node: usize, pod: &Pod, how: &str) -> Result<(), String> {
     require!(!runs(truth, node, &pod.started_by), "a pod is {how} while it runs on n{node}");
-    require!(truth.api.tainted(node) || pod.terminated, "a pod of n{node} is {how} with no taint");
+    require!(truth.api.tainted(node) || pod.marked, "a pod of n{node} is {how} with no taint");
     let early = pod.keeps_name() && !pod.marked && truth.now < truth.api.entries[node].tainted + HEAD_START;
     require!(!early, "a pod of n{node} is {how} before Kubernetes had time to mark it");
     Ok(())

@@ -21,8 +21,6 @@ pub struct Pod {
     pub status: Option<Mark>,
     /// It has a `deletionTimestamp`.
     pub marked: bool,
-    /// A guardian gave it that.
-    pub terminated: bool,
     pub force_deleted: bool,
     /// A controller removes it once the pod has failed and was deleted.
     pub finalizer: bool,
@@ -138,7 +136,7 @@ impl State {
         let (node, pod) = self.same_revision(read)?;
         trace!(self, by, "deletes {pod:?} of n{node} gracefully");
         self.show_checker(Fact::PodTerminated { node, pod: &pod });
-        self.put_pod(node, Pod { marked: true, terminated: true, ..pod });
+        self.put_pod(node, Pod { marked: true, ..pod });
         Ok(())
     }
 

@@ -188,7 +188,8 @@ fn ranks_may_finish_minutes_apart() {
     }
     ranks.exit(&pods[2], 0);
     ranks.job_ends("Complete");
-    assert!(pods.iter().all(|pod| ranks.output(pod).matches("start ").count() == 1));
+    let starts = |pod| ranks.output(pod).lines().filter(|line| line.starts_with("start ")).count();
+    assert_eq!(pods.iter().map(starts).collect::<Vec<_>>(), [1; 3]);
 }
 
 #[test]

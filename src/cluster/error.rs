@@ -3,6 +3,8 @@
 use std::error::Error;
 use std::time::Duration;
 
+use kube::runtime::watcher;
+
 /// A failed call to the API server.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("cannot {what}: {detail}")]
@@ -59,5 +61,28 @@ impl ApiError {
     pub(super) fn timed_out(what: String, deadline: Duration) -> Self {
         let detail = format!("the API server did not answer within {}", humantime::format_duration(deadline));
         Self { failure: Failure::Unreachable, what, detail }
+    }
+}
+
+/// Why a watch ended, in the words of any other failed call.
+pub(super) fn watch_failure(error: watcher::Error) -> String {
+    use watcher::Error::*;
+    let error = match error {
+        InitialListFailed(error) | WatchStartFailed(error) | WatchFailed(error) => error,
+        WatchError(status) => kube::Error::Api(status),
+        NoResourceVersion => return error.to_string(),
+    };
+    ApiError::from_kube(String::new(), &error).detail
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_refused_watch_gives_the_servers_message_and_no_more() {
+        let status = serde_json::json!({"code": 429, "reason": "TooManyRequests", "message": "storage is not ready"});
+        let error = watcher::Error::WatchStartFailed(kube::Error::Api(serde_json::from_value(status).unwrap()));
+        assert_eq!(watch_failure(error), "storage is not ready (HTTP 429)");
     }
 }

@@ -13,6 +13,7 @@ use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
 use super::Cluster;
+use super::error::watch_failure;
 
 /// The longest that a list may take to yield its next object.
 const LIST_DEADLINE: Duration = Duration::from_secs(20);
@@ -113,7 +114,7 @@ where
                 if listing.is_none() && started.elapsed() > LAST_RETRY {
                     *retry = FIRST_RETRY;
                 }
-                return error.to_string();
+                return watch_failure(error);
             }
             Ok(None) => return "the watch ended".into(),
             Err(_) => return "the API server did not answer a list".into(),

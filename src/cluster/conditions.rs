@@ -5,9 +5,9 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{Patch, PatchParams};
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::nodes::OwnNode;
+use super::nodes::{FENCING, OwnNode};
 use super::{ApiError, Cluster};
 
 /// One condition, without its times.
@@ -59,25 +59,41 @@ impl Cluster {
         wanted: &[Condition],
         unwanted: &[String],
     ) -> Result<bool, ApiError> {
-        let now = Time(Timestamp::now());
-        let set = wanted.iter().filter(|new| !own.conditions.contains(new)).map(|new| {
-            let status = new.status_word();
-            let mut entry =
-                json!({"type": new.kind, "status": status, "reason": new.reason, "message": new.message, "lastHeartbeatTime": now});
-            if !own.conditions.iter().any(|old| old.kind == new.kind && old.status == new.status) {
-                entry["lastTransitionTime"] = json!(now);
-            }
-            entry
-        });
+        let set = wanted.iter().filter(|new| !own.conditions.contains(new)).map(|new| entry(own, new));
         let entries: Vec<_> =
             set.chain(unwanted.iter().map(|kind| json!({"type": kind, "$patch": "delete"}))).collect();
         if entries.is_empty() {
             return Ok(false);
         }
-        let patch = Patch::Strategic(json!({"metadata": {"uid": own.node.uid}, "status": {"conditions": entries}}));
-        let (api, params, name) = (self.nodes(), PatchParams::default(), own.node.name.as_str());
-        self.call(format!("set the conditions of Node {name}"), api.patch_status(name, &params, &patch))
-            .await
-            .map(|_| true)
+        self.patch_conditions(own, json!({"uid": own.node.uid}), entries).await.map(|()| true)
     }
+
+    /// Writes the annotation [`FENCING`] and these conditions, unless the Node has changed since `own`. So a write that
+    /// lands late, even after its agent has ended, cannot undo a newer one.
+    pub async fn publish_fencing(&self, own: &OwnNode, word: &str, conditions: &[Condition]) -> Result<(), ApiError> {
+        let mut unchanged = json!({"uid": own.node.uid, "resourceVersion": *own.node.version.revision});
+        if own.fencing.as_deref() != Some(word) {
+            let mut patch = json!({"metadata": unchanged});
+            patch["metadata"]["annotations"] = json!({FENCING: word});
+            let annotated = self.patch_node(&own.node.name, patch).await?;
+            unchanged["resourceVersion"] = json!(annotated.metadata.resource_version);
+        }
+        self.patch_conditions(own, unchanged, conditions.iter().map(|new| entry(own, new)).collect()).await
+    }
+
+    async fn patch_conditions(&self, own: &OwnNode, metadata: Value, entries: Vec<Value>) -> Result<(), ApiError> {
+        let patch = Patch::Strategic(json!({"metadata": metadata, "status": {"conditions": entries}}));
+        let (api, params, name) = (self.nodes(), PatchParams::default(), own.node.name.as_str());
+        self.call(format!("set the conditions of Node {name}"), api.patch_status(name, &params, &patch)).await.map(drop)
+    }
+}
+
+/// What a patch says to give the Node the condition `new`.
+fn entry(own: &OwnNode, new: &Condition) -> Value {
+    let (now, status) = (Time(Timestamp::now()), new.status_word());
+    let mut entry = json!({"type": new.kind, "status": status, "reason": new.reason, "message": new.message, "lastHeartbeatTime": now});
+    if !own.conditions.iter().any(|old| old.kind == new.kind && old.status == new.status) {
+        entry["lastTransitionTime"] = json!(now);
+    }
+    entry
 }

@@ -103,19 +103,17 @@ impl Cluster {
         };
         patch["metadata"]["uid"] = (*node.version.uid).into();
         patch["metadata"]["resourceVersion"] = (*node.version.revision).into();
-        self.patch_node(&node.name, patch).await
+        self.patch_node(&node.name, patch).await.map(drop)
     }
 
     /// Sets or removes one annotation of a Node, if it is still the Node with that UID.
     pub async fn annotate_node(&self, node: &Node, key: &str, value: Option<&str>) -> Result<(), ApiError> {
-        self.patch_node(&node.name, json!({"metadata": {"uid": node.uid, "annotations": {key: value}}})).await
+        self.patch_node(&node.name, json!({"metadata": {"uid": node.uid, "annotations": {key: value}}})).await.map(drop)
     }
 
-    async fn patch_node(&self, name: &NodeName, patch: Value) -> Result<(), ApiError> {
+    pub(super) async fn patch_node(&self, name: &NodeName, patch: Value) -> Result<k8s::Node, ApiError> {
         let (api, params) = (self.nodes(), PatchParams::default());
-        self.call(format!("change Node {name}"), api.patch(name.as_str(), &params, &Patch::Merge(patch)))
-            .await
-            .map(drop)
+        self.call(format!("change Node {name}"), api.patch(name.as_str(), &params, &Patch::Merge(patch))).await
     }
 }
 

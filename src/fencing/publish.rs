@@ -17,12 +17,24 @@ const SILENCE: Duration = Duration::from_secs(3);
 /// How long a stopping agent tries to make its last write. It must end within the systemd unit's `TimeoutStopSec`.
 const LAST_WRITE: Duration = Duration::from_secs(10);
 
+#[derive(Clone, Copy, PartialEq)]
+enum When {
+    Changed,
+    /// The Node's new revision makes any earlier write fail that is still on its way.
+    Always,
+}
+
 pub(super) async fn keep(agent: &Agent<KubeWorld>) {
     loop {
         agent.next_tick().await;
         let own = agent.world().own_node.borrow().items.values().next().cloned();
-        match write(agent, own.as_deref()).await {
+        let written = match write(agent, own.as_deref(), When::Changed).await {
+            Err(error) if error.failure == Failure::Conflict => write_afresh(agent, When::Changed).await,
+            written => written,
+        };
+        match written {
             Ok(false) => {}
+            Err(error) if error.failure == Failure::Conflict => {}
             // The watch needs a moment to show the write.
             Ok(true) => tokio::time::sleep(Duration::from_millis(500)).await,
             Err(error) => {
@@ -36,11 +48,12 @@ pub(super) async fn keep(agent: &Agent<KubeWorld>) {
 /// The write of an agent that has disarmed and is about to end. Nobody corrects it later, and an `armed` that is left
 /// behind holds up an uninstall, so it reads the Node afresh and tries more than once.
 pub(super) async fn last(agent: &Agent<KubeWorld>) {
-    let world = agent.world();
-    let attempt = async || write(agent, world.cluster.own_node(&world.name).await?.as_ref()).await;
     let attempts = async {
         while written_record(agent).is_some() {
-            let Err(error) = attempt().await else { break };
+            let Err(error) = write_afresh(agent, When::Always).await else { break };
+            if error.failure == Failure::Conflict {
+                continue;
+            }
             let passing = matches!(error.failure, Failure::Server | Failure::Unreachable);
             agent.world().warn_rarely(&error.to_string());
             if !passing {
@@ -59,8 +72,13 @@ fn written_record(agent: &Agent<KubeWorld>) -> Option<Arc<Record>> {
     agent.view().lease.record.clone().filter(|_| agent.view().lease.writes.failing_since.is_none())
 }
 
-/// Writes what `own` does not show yet. True if there was anything.
-async fn write(agent: &Agent<KubeWorld>, own: Option<&OwnNode>) -> Result<bool, ApiError> {
+async fn write_afresh(agent: &Agent<KubeWorld>, when: When) -> Result<bool, ApiError> {
+    let world = agent.world();
+    write(agent, world.cluster.own_node(&world.name).await?.as_ref(), when).await
+}
+
+/// True if it wrote anything.
+async fn write(agent: &Agent<KubeWorld>, own: Option<&OwnNode>, when: When) -> Result<bool, ApiError> {
     let world = agent.world();
     let Some((own, record)) = own.zip(written_record(agent)).filter(|(own, record)| own.node.uid == record.uid) else {
         return Ok(false);
@@ -72,11 +90,11 @@ async fn write(agent: &Agent<KubeWorld>, own: Option<&OwnNode>) -> Result<bool, 
         (State::Unarmed, _) if record.observing => "observing",
         (State::Unarmed, _) => "unarmed",
     };
-    let stale = own.fencing.as_deref() != Some(word);
-    if stale {
-        world.cluster.annotate_node(&own.node, FENCING, Some(word)).await?;
+    let is_shown = own.fencing.as_deref() == Some(word) && conditions.iter().all(|it| own.conditions.contains(it));
+    if is_shown && when == When::Changed {
+        return Ok(false);
     }
-    Ok(world.cluster.set_conditions(own, &conditions, &[]).await? || stale)
+    world.cluster.publish_fencing(own, word, &conditions).await.map(|()| true)
 }
 
 fn heartbeat(view: &View, record: &Record) -> Condition {

@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 
 use crate::workload::{Tenant, bare_pod, column, service};
 use lab::{
-    Kind, Lab, Node, NodeSpec, OUT_OF_SERVICE, Run, Signal, Spec, Watchdog, eventually, holds_for, items, repo, secs,
-    tools,
+    CONTROL_PLANE, Kind, Lab, Node, NodeSpec, OUT_OF_SERVICE, Run, Signal, Spec, Traffic, Watchdog, eventually,
+    holds_for, items, repo, secs, tools,
 };
 
 const CONFIG: &str = r#"
@@ -37,6 +37,7 @@ fn a_packaged_node_lives_beside_daemonset_nodes() {
     machine.seals_itself_from_inside_its_sandbox();
     machine.stopping_disarms_first();
     machine.a_stop_tries_its_last_write_again();
+    machine.a_write_that_lands_after_the_stop_changes_nothing();
     machine.a_new_name_disarms_the_old_one_first();
     machine.another_cluster_cannot_disarm_it();
     machine.rotated_certificates_need_no_restart();
@@ -206,6 +207,21 @@ impl Machine<'_> {
         self.lab.delete(Kind::WEBHOOKS, "dead");
         self.systemctl(&format!("stop {BOTH}"));
         assert_eq!(self.annotation(), "unarmed");
+        self.systemctl("start belay-agent");
+        self.await_armed();
+    }
+
+    /// The kernel goes on sending what a process has left in a socket, at ever longer intervals.
+    fn a_write_that_lands_after_the_stop_changes_nothing(&self) {
+        eventually("the Node says armed", secs(60), || self.annotation() == "armed");
+        self.stays_armed(1);
+        // The agent still sees the change, and its correction is lost.
+        self.lab.block(NODE, CONTROL_PLANE, Traffic::All);
+        self.lab.kubectl(&["annotate", "--overwrite", "node", NODE, "belay.dev/fencing=unarmed"]).ok();
+        self.stays_up(4);
+        self.lab.heal(NODE);
+        self.systemctl(&format!("stop {BOTH}"));
+        holds_for("the Node says unarmed", secs(4), || self.annotation() == "unarmed");
         self.systemctl("start belay-agent");
         self.await_armed();
     }

@@ -200,7 +200,7 @@ fn with_min_a_rank_whose_plane_is_down_is_left_out_until_it_is_back() {
     let apart = json!({"labelSelector": objects[0]["spec"]["selector"], "topologyKey": "kubernetes.io/hostname"});
     objects[0]["spec"]["template"]["spec"]["affinity"] =
         json!({"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}});
-    let ranks = Ranks::start(&lab, "elastic", "--plane data --min 2", &objects);
+    let ranks = Ranks::start(&lab, "plane-down", "--plane data --min 2", &objects);
     let generation_of = |pod: &Value| last_start(&ranks.output(pod))?.split(' ').nth(1)?.parse::<u32>().ok();
     let first = eventually("all three have started", secs(180), || {
         let generations: Vec<_> = ranks.pods().iter().filter_map(generation_of).collect();

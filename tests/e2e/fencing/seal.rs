@@ -118,7 +118,7 @@ fn await_proof(rig: &Rig, node: &str) -> SystemTime {
 
 fn outlasts_an_outage(profile: &str, outage: Duration) {
     let rig = armed(profile);
-    let job = Job::start(&rig, "outage");
+    let job = Job::start(&rig, &format!("outage-{}", outage.as_secs()));
     rig.cut_all(&[&NODES[..], &[CONTROL_PLANE, WITNESS]].concat());
     rig.none_resets_for(outage);
     for node in NODES {

@@ -11,8 +11,6 @@ use crate::protocol::control::Setup;
 use crate::protocol::keeper::Saved;
 use crate::sys::host::try_lock;
 
-const LOCK: &str = "keeper.lock";
-
 /// The state of the watchdog that the next keeper would take over.
 pub fn saved_watchdog(paths: &HostPaths) -> WatchdogState {
     read(paths).map_or(WatchdogState::Idle, |state| state.keeper.watchdog.state)
@@ -26,7 +24,7 @@ pub fn saved_port(paths: &HostPaths) -> Option<u16> {
 /// Whether no keeper runs, though there is a watchdog to feed or a seal to lift.
 pub fn is_abandoned(paths: &HostPaths) -> bool {
     // Closing would not be enough: a child that another thread has just forked shares the lock.
-    let is_free = try_lock(&paths.keeper_dir.join(LOCK)).is_ok_and(|lock| lock.map(|it| it.unlock()).is_some());
+    let is_free = try_lock(&paths.keeper_lock()).is_ok_and(|lock| lock.map(|it| it.unlock()).is_some());
     is_free
         && read(paths)
             .is_some_and(|State { keeper, .. }| keeper.watchdog.state != WatchdogState::Idle || keeper.seal_left)
@@ -34,7 +32,7 @@ pub fn is_abandoned(paths: &HostPaths) -> bool {
 
 /// Blocks for as long as a keeper runs.
 pub fn await_free_lock(paths: &HostPaths) -> io::Result<()> {
-    let lock = File::open(paths.keeper_dir.join(LOCK))?;
+    let lock = File::open(paths.keeper_lock())?;
     lock.lock().and_then(|()| lock.unlock())
 }
 

@@ -20,7 +20,7 @@ use crate::protocol::ids::{NodeName, NodeUid, Version};
 use crate::protocol::record::{Lease, Record, State};
 
 const RECORD: &str = "belay.dev/record";
-const STATE: &str = "belay.dev/state";
+pub(super) const STATE: &str = "belay.dev/state";
 const RING: &str = "belay.dev/ring";
 const KEY: &str = "belay.dev/key";
 const BUDGET_LEASE: &str = "fence-budget.belay.dev";

@@ -8,6 +8,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::Api;
 use kube::core::{Selector, SelectorExt};
 
+use super::leases::STATE;
 use super::pages::Paging;
 use super::{ApiError, Cluster, NAMESPACE, optional};
 
@@ -52,7 +53,7 @@ fn holds_up_leases(webhook: &admission::ValidatingWebhook, namespace: &Labels) -
         && webhook.client_config.service.is_some()
         && webhook.rules.iter().flatten().any(covers)
         && selects(&webhook.namespace_selector, namespace)
-        && selects(&webhook.object_selector, &[("belay.dev/state".into(), "Armed".into())].into())
+        && selects(&webhook.object_selector, &[(STATE.into(), "Armed".into())].into())
 }
 
 #[cfg(test)]

@@ -169,7 +169,7 @@ impl ListedNode {
     /// Whether it has disarmed by rule 3i, and its Lease does not say so yet.
     pub(super) fn has_withdrawn(&self) -> bool {
         let stale = self.record().filter(|record| record.state != State::Unarmed);
-        stale.is_some_and(|record| self.node.agent_boot == Some(record.boot.withdrawn()))
+        stale.is_some_and(|record| self.node.shows_withdrawn(&record.boot))
     }
 
     fn is_unreadable(&self) -> bool {

@@ -62,6 +62,11 @@ impl HostPaths {
         Host::at(self.host_root.clone())
     }
 
+    /// The file that a keeper holds locked for as long as it runs.
+    pub fn keeper_lock(&self) -> PathBuf {
+        self.keeper_dir.join("keeper.lock")
+    }
+
     /// Makes the keeper's folder, for root alone: it holds the key, and its socket can reset the machine.
     pub fn prepare(&self) -> anyhow::Result<()> {
         let dir = &self.keeper_dir;
@@ -132,7 +137,7 @@ fn announce_ready() {
 /// Waits for the node's last keeper to end, so that one killed while armed is relieved within its timeout.
 /// `None` if this one is told to end first.
 fn take_over(paths: &HostPaths, signals: &SignalFd, log_thread: &LogThread) -> anyhow::Result<Option<std::fs::File>> {
-    let (path, mut logged) = (paths.keeper_dir.join("keeper.lock"), false);
+    let (path, mut logged) = (paths.keeper_lock(), false);
     while signals.read_signal()?.is_none() {
         if let Some(lock) = try_lock(&path).with_context(|| format!("cannot lock {}", path.display()))? {
             return Ok(Some(lock));

@@ -115,6 +115,11 @@ impl Node {
         self.uid == record.uid && self.kubelet_boot.as_ref() == boot && self.agent_boot.as_ref() == boot
     }
 
+    /// Whether it shows that `boot` has withdrawn (rule 3i).
+    pub fn shows_withdrawn(&self, boot: &BootId) -> bool {
+        self.agent_boot == Some(boot.withdrawn())
+    }
+
     /// Whether the config and the annotations let this node arm, or observe.
     pub fn desired_mode(&self, mode: Mode) -> Result<NodeMode, UnarmedReason> {
         // Any value but "true" disarms: a mistyped "false" must not leave a node armed during maintenance.

@@ -52,7 +52,7 @@ impl<W: Base + NodeApi + PodApi> Agent<W> {
         };
         *adopted = Some(node.uid.clone());
         // Rule 3i: the taint stays barred for as long as the Lease could lead to one.
-        if node.agent_boot == Some(self.me.boot.withdrawn()) {
+        if node.shows_withdrawn(&self.me.boot) {
             self.set_own_node(Some(node.clone()), Err(UnarmedReason::Withdrawn));
             if self.view().lease.surely_unarmed {
                 self.world.edit_node(&node, Edit::SetBootId(self.me.boot.clone())).await?;

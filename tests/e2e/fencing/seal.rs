@@ -122,7 +122,7 @@ fn outlasts_an_outage(profile: &str, outage: Duration) {
     rig.cut_all(&[&NODES[..], &[CONTROL_PLANE, WITNESS]].concat());
     rig.none_resets_for(outage);
     for node in NODES {
-        rig.node(node).sh("nft list table netdev belay-seal").ok();
+        assert!(rig.node(node).is_sealed(), "{node} is not sealed");
     }
     let healed = SystemTime::now();
     rig.heal_all();

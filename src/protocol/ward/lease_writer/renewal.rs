@@ -149,9 +149,10 @@ impl LeaseWriter {
         self.armed_on = None;
         let report = facts.view.report();
         if report.is_some_and(|report| !report.watchdog.is_bound()) {
-            // Rule 3i: a node that has withdrawn cannot have been tainted, so the proof is void. So is one about a Node that is gone.
+            // Rule 3i: a node that has withdrawn cannot have been tainted, so the proof is void. So is one about a
+            // Node that is gone.
             match &facts.view.node {
-                Some(node) if node.agent_boot == Some(self.me.boot.withdrawn()) || node.uid != own.record.uid => {
+                Some(node) if node.shows_withdrawn(&self.me.boot) || node.uid != own.record.uid => {
                     return self.take_over(facts, Some(own.lease));
                 }
                 None if facts.now.since(self.started) < RENEWAL && !facts.view.stopping => return None,

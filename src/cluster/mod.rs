@@ -20,6 +20,7 @@ mod passage;
 pub mod peer_groups;
 mod pod_access;
 pub mod pods;
+pub mod power_marks;
 pub mod readiness;
 mod redact;
 mod resolver;

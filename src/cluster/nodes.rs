@@ -23,7 +23,8 @@ pub const FENCING: &str = "belay.dev/fencing";
 pub const FENCE_REQUEST: &str = "belay.dev/fence-request";
 /// The annotation that holds the time until which the node stays unarmed.
 pub const DISARMED_UNTIL: &str = "belay.dev/disarmed-until";
-const MODE: &str = "fencing/mode";
+pub(super) const MODE: &str = "fencing/mode";
+pub(super) const ENABLED: &str = "fencing/enabled";
 const BOOT_ID: &str = "belay.dev/boot-id";
 const TAINT_ANNOTATION: &str = "belay.dev/taint";
 
@@ -89,7 +90,7 @@ impl Cluster {
     /// Changes a Node by compare-and-swap on the version given.
     pub async fn edit_node(&self, node: &Node, edit: Edit) -> Result<(), ApiError> {
         let current = async || self.get_node(node.name.as_str()).await.map(Option::unwrap_or_default);
-        let mut patch = match edit {
+        let patch = match edit {
             Edit::SetBootId(boot) => json!({"metadata": {"annotations": {BOOT_ID: boot}}}),
             Edit::Withdraw(boot) => {
                 json!({"metadata": {"annotations": {BOOT_ID: boot.withdrawn(), FENCING: "unarmed"}}})
@@ -101,6 +102,10 @@ impl Cluster {
             Edit::NoSchedule(boot) => unschedulable(&current().await?, Some(boot)),
             Edit::AllowScheduling => unschedulable(&current().await?, None),
         };
+        self.swap_node(node, patch).await
+    }
+
+    pub(super) async fn swap_node(&self, node: &Node, mut patch: Value) -> Result<(), ApiError> {
         patch["metadata"]["uid"] = (*node.version.uid).into();
         patch["metadata"]["resourceVersion"] = (*node.version.revision).into();
         self.patch_node(&node.name, patch).await.map(drop)
@@ -146,7 +151,7 @@ fn is_no_schedule(taint: &k8s::Taint) -> bool {
     taint.key == FENCED_TAINT && taint.effect == NO_SCHEDULE
 }
 
-fn taints(node: &k8s::Node) -> impl Iterator<Item = &k8s::Taint> {
+pub(super) fn taints(node: &k8s::Node) -> impl Iterator<Item = &k8s::Taint> {
     node.spec.iter().flat_map(|spec| spec.taints.iter().flatten())
 }
 
@@ -208,9 +213,10 @@ pub(super) fn from_k8s(node: &k8s::Node) -> Node {
         // Kubernetes writes 1000 as "1k".
         pod_capacity: pod_capacity.and_then(|pods| pods.0.replace('k', "000").parse().ok()).unwrap_or_default(),
         mode: annotation(MODE).or(node.labels().get(MODE).map(String::as_str)).map(Into::into),
-        enabled: annotation("fencing/enabled").map(Into::into),
+        enabled: annotation(ENABLED).map(Into::into),
         disarmed_until: annotation(DISARMED_UNTIL).and_then(|text| Some(text.parse::<Timestamp>().ok()?.into())),
         fence_request: annotation(FENCE_REQUEST).map(Into::into),
+        power: super::power_marks::from_k8s(node),
         says_fenced: annotation(FENCING) == Some("fenced"),
         no_schedule: taints(node)
             .find(|it| is_no_schedule(it))

@@ -38,6 +38,7 @@ pub fn member(name: &str, guardians: &[&str], changes: Value) -> ListedNode {
         says_fenced: false,
         taint: Taint::Absent,
         no_schedule: None,
+        power: Default::default(),
         pod_capacity: 0,
     };
     let lease = Lease { version, record: Some(Arc::new(serde_json::from_value(record).unwrap())) };

@@ -20,6 +20,7 @@ mod key_rotation;
 pub mod message;
 pub mod node;
 pub mod operator_request;
+pub mod power;
 pub mod proof;
 pub mod quorum;
 pub mod record;

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::ids::{BootId, NodeName, NodeUid, Version};
 use super::operator_request::OperatorRequest;
+use super::power::status::NodePower;
 use super::record::{NodeMode, Record};
 use super::unarmed::UnarmedReason;
 
@@ -61,6 +62,8 @@ pub struct Node {
     pub taint: Taint,
     /// The boot for which it has the taint [`FENCED_TAINT`].
     pub no_schedule: Option<BootId>,
+    /// What only power fencing cares for.
+    pub power: NodePower,
 }
 
 /// The state of a Node's out-of-service taint.
@@ -161,6 +164,7 @@ mod tests {
             says_fenced: false,
             taint: Taint::Absent,
             no_schedule: None,
+            power: NodePower::default(),
         };
         node.desired_mode(mode).map_or_else(|reason| reason.reason().into(), |mode| format!("{mode:?}"))
     }

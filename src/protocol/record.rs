@@ -8,9 +8,11 @@ use serde::{Deserialize, Serialize};
 use super::VERSION;
 use super::ids::{BootId, Epoch, NodeName, NodeUid, Version, Ward};
 use super::message::FenceReason;
+use super::node::Mode;
 use super::quorum::{Guardian, Guardians, MOST_GUARDIANS};
 use super::seal::OnIsolation;
 use super::time::Timing;
+use super::unarmed::UnarmedReason;
 
 /// One version of a node's Lease.
 #[derive(Clone, Debug, PartialEq)]
@@ -58,6 +60,9 @@ pub struct Record {
     /// What it does when it is cut off, or would do if it were armed. A node that does not say resets.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub on_isolation: Option<OnIsolation>,
+    /// Its `fencing.mode`, for the power controller. That leaves alone a node that does not say.
+    #[serde(rename = "mode", default, skip_serializing_if = "Option::is_none")]
+    pub mode_setting: Option<Mode>,
     /// New at each arming.
     pub epoch: Epoch,
     /// `T`, and the `W` read back from the device.
@@ -130,10 +135,13 @@ pub struct Fence {
     /// The reason of its fence request, if it asked to be fenced.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub requested: Option<FenceReason>,
-    /// The guardian that made the proof.
+    /// The guardian that made the proof, or the power controller.
     pub prover: NodeName,
     /// The guardians that attested.
     pub attested: Vec<NodeName>,
+    /// The Job that switched the machine off, if that is the proof.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub job: Option<Arc<str>>,
     /// How the failover ended, once it has.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub outcome: Option<Outcome>,
@@ -190,6 +198,11 @@ impl Record {
         }
     }
 
+    /// Whether Belay was stopped on the node in good order.
+    pub fn is_stopped(&self) -> bool {
+        self.why.as_ref().is_some_and(|why| why.reason == UnarmedReason::Stopping.reason())
+    }
+
     /// Whether the boot that it is about has been tainted, and has lost its pods.
     pub fn has_failed_over(&self) -> bool {
         self.state == State::Fenced && self.fence.as_ref().is_some_and(|it| it.outcome == Some(Outcome::FailedOver))
@@ -220,6 +233,9 @@ impl Fence {
     /// Why, who and when, in words.
     pub fn summary(&self) -> String {
         let why = self.requested.map_or("it went silent".into(), |reason| format!("it asked to be fenced: {reason}"));
+        if let Some(job) = &self.job {
+            return format!("{why}; switched off by Job {job}, as seen at {}", self.at);
+        }
         format!(
             "{why}; proven down at {} by {}, attested by {}",
             self.at,

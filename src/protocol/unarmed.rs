@@ -26,6 +26,8 @@ pub enum UnarmedReason {
     VirtualMachine,
     /// A machine whose watchdog cannot be stopped, without its own annotation.
     Nowayout,
+    /// It is fenced by switching it off, and by no watchdog.
+    PowerOnly,
     /// `belay disarm` has asked for it, until this time.
     Paused(SystemTime),
     /// `fencing/enabled` has this value.
@@ -73,6 +75,7 @@ impl UnarmedReason {
             Self::NotAnnotated => "NotAnnotated",
             Self::ControlPlane => "ControlPlane",
             Self::VirtualMachine | Self::Nowayout => "NeedsConsent",
+            Self::PowerOnly => "PowerOnly",
             Self::Paused(_) => "Paused",
             Self::Disabled(_) => "Disabled",
             Self::UnknownMode(_) => "UnknownMode",
@@ -140,12 +143,15 @@ impl fmt::Display for UnarmedReason {
                 "the watchdog cannot be stopped (nowayout), so removing Belay would take a reboot; to accept that, \
                  give the Node the annotation or label fencing/mode=taint"
             }
+            Self::PowerOnly => {
+                "the node does not fence itself, and fails over only once `belay power` has switched it off"
+            }
             Self::Paused(until) => {
                 &format!("`belay disarm` keeps the node unarmed until {}", humantime::format_rfc3339_seconds(*until))
             }
             Self::Disabled(value) => &format!("the Node is annotated fencing/enabled={value}"),
             Self::UnknownMode(mode) => {
-                &format!("the Node is annotated fencing/mode={mode}, and taint is the only mode that Belay has")
+                &format!("the Node is annotated fencing/mode={mode}, and only taint arms a node")
             }
             Self::NoNode => "the Node was deleted, or belongs to another machine now",
             Self::KubeletBehind => "the kubelet has not reported this boot's ID yet",

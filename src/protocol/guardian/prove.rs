@@ -158,6 +158,7 @@ impl<W: Base + NodeApi + LeaseApi + PodApi + BudgetApi> Agent<W> {
             requested: slot.map(|slot| slot.request.reason),
             prover: self.me.name.clone(),
             attested: attestations.attested,
+            job: None,
             outcome: None,
             remaining: None,
         };

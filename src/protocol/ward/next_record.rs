@@ -11,7 +11,7 @@ use crate::protocol::VERSION;
 use crate::protocol::event::{EventReason, FenceEvent};
 use crate::protocol::ids::{Epoch, NodeUid, Ward, listed};
 use crate::protocol::message::FenceReason;
-use crate::protocol::node::{Node, Taint};
+use crate::protocol::node::{Mode, Node, Taint};
 use crate::protocol::quorum::{Guardians, MOST_ADDRESSES};
 use crate::protocol::record::{NodeMode, Record, State};
 use crate::protocol::seal::OnIsolation;
@@ -30,6 +30,7 @@ pub(super) struct NextRecord {
     /// `None` leaves the reason as it is.
     why: Option<UnarmedReason>,
     on_isolation: Option<OnIsolation>,
+    mode_setting: Option<Mode>,
     uid: NodeUid,
     zone: Option<Arc<str>>,
     addresses: Arc<[SocketAddr]>,
@@ -70,6 +71,8 @@ impl NextRecord {
             timing: if armed { record.timing } else { settings.params.timing },
             why,
             on_isolation: isolation::forecast(view, settings, &facts.machine).or_else(|| record.on_isolation.clone()),
+            // An agent that only disarms has no config.
+            mode_setting: if view.stopping { record.mode_setting } else { Some(settings.mode) },
             uid: node.map_or(&record.uid, |node| &node.uid).clone(),
             zone: node.map_or(&record.zone, |node| &node.zone).clone(),
             // An agent that has just restarted must not withdraw the addresses that it has yet to find.
@@ -90,6 +93,7 @@ impl NextRecord {
             why: self.why.as_ref().map(UnarmedReason::why).or_else(|| old.why.clone()).filter(|_| !armed),
             epoch: Epoch(old.epoch.0.wrapping_add((armed && old.state != State::Armed).into())),
             on_isolation: self.on_isolation.clone(),
+            mode_setting: self.mode_setting,
             timing: self.timing,
             guardians: self.guardians.clone(),
             uid: self.uid.clone(),
@@ -172,6 +176,7 @@ pub(super) fn first_record(
         observing: false,
         why: Some(UnarmedReason::Starting.why()),
         on_isolation: None,
+        mode_setting: None,
         epoch: old.map(|old| old.epoch).unwrap_or_default(),
         timing: facts.settings.params.timing,
         addresses: keeper_addresses(facts, node.map_or(&[], |node| &node.addresses)),

@@ -103,6 +103,7 @@ impl State {
             says_fenced: false,
             taint: Taint::Absent,
             no_schedule: None,
+            power: Default::default(),
         };
         trace!(self, node, "kubelet registers {}", new.uid);
         self.put_node(node, Some(new));

@@ -1,0 +1,3 @@
+//! Power fencing.
+
+pub mod status;

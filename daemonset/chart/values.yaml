@@ -25,6 +25,12 @@ log:
   format: text # or json
   level: info # error, warn, info or debug
 
+# The controller that switches a lost node off with a Job (docs/power.md).
+power:
+  enabled: false
+  # How many nodes may be switched off at a time, as a number or a percentage. Default: 10%.
+  budget: null
+
 # A PodMonitor and a PrometheusRule for the Prometheus Operator, and the dashboard for Grafana's sidecar.
 monitoring:
   enabled: false

@@ -34,9 +34,9 @@ fn kustomize(folder: &str) -> Objects {
     objects(&Command::new(fetch("kubernetes").join("kubectl")).arg("kustomize").arg(repo(folder)).run().ok())
 }
 
-#[test]
-fn the_default_render_is_the_plain_manifests_and_an_uninstall_keeps_what_disarming_needs() {
-    let (mut chart, mut removed) = (render(""), Vec::new());
+/// Checks that `chart` is the manifests in `folder`, and names what `helm uninstall` would remove.
+fn compare(mut chart: Objects, folder: &str) -> Vec<String> {
+    let mut removed = Vec::new();
     for (key, object) in &mut chart {
         let metadata = object["metadata"].as_object_mut().unwrap();
         if metadata.get("annotations") == Some(&json!({"helm.sh/resource-policy": "keep"})) {
@@ -45,15 +45,42 @@ fn the_default_render_is_the_plain_manifests_and_an_uninstall_keeps_what_disarmi
             removed.push(key.clone());
         }
     }
-    let plain = kustomize("daemonset");
+    let plain = kustomize(folder);
     chart.keys().chain(plain.keys()).for_each(|key| assert_eq!(chart.get(key), plain.get(key), "{key}"));
+    removed
+}
+
+#[test]
+fn the_default_render_is_the_plain_manifests_and_an_uninstall_keeps_what_disarming_needs() {
     assert_eq!(
-        removed,
+        compare(render(""), "daemonset"),
         ["CSIDriver/csi.belay.dev", "ConfigMap/belay-system/belay-config", "DaemonSet/belay-system/belay"]
     );
     let version = Command::new(static_binary("belay")).arg("--version").run().ok();
     let about: Value = serde_saphyr::from_str(&helm("show chart").run().ok()).unwrap();
     assert_eq!(about["appVersion"], version.rsplit(' ').next().unwrap());
+}
+
+#[test]
+fn one_value_adds_the_power_manifests_and_an_uninstall_keeps_the_users_templates() {
+    let (mut chart, without) = (render("--set power.enabled=true"), render(""));
+    chart.retain(|key, object| without.get(key) != Some(object));
+    let removed = compare(chart, "daemonset/power");
+    assert!(removed.contains(&"Deployment/belay-power/belay-power".into()));
+    assert!(!removed.iter().any(|key| key.starts_with("Namespace") || key.starts_with("Validating")), "{removed:?}");
+
+    for budget in ["3", "50%"] {
+        let chart = render(&format!(
+            "--set power.enabled=true,power.budget={budget},image.repository=example.com/belay,image.tag=7 \
+             --set imagePullSecrets[0].name=pull,log.format=json,nodeSelector.pool=gpu"
+        ));
+        assert_eq!(chart["ConfigMap/belay-power/belay-power"]["data"]["budget"], budget);
+        let pod = &chart["Deployment/belay-power/belay-power"]["spec"]["template"]["spec"];
+        assert_eq!(pod["containers"][0]["image"], "example.com/belay:7");
+        assert_eq!(pod["containers"][0]["env"][1], json!({"name": "BELAY_LOG_FORMAT", "value": "json"}));
+        assert_eq!(pod["imagePullSecrets"], json!([{"name": "pull"}]));
+        assert!(pod["nodeSelector"]["pool"].is_null(), "that value chooses the agents' nodes");
+    }
 }
 
 #[test]
@@ -85,7 +112,7 @@ fn values_reach_the_manifests() {
 
 #[test]
 fn a_mistyped_value_is_refused() {
-    for (value, named) in [("imag.tag=1", "imag"), ("log.format=xml", "format")] {
+    for (value, named) in [("imag.tag=1", "imag"), ("log.format=xml", "format"), ("power.budget=half", "budget")] {
         let output = helm(&format!("template belay --kube-version 1.30.0 --set {value}")).run();
         assert!(!output.success() && output.stderr.contains(named), "{output:?}");
     }

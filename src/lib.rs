@@ -17,6 +17,7 @@ mod logging;
 pub mod nic;
 mod node;
 pub mod peers;
+pub mod power;
 pub mod protocol;
 mod readiness;
 mod run;

@@ -11,6 +11,7 @@ mod inject;
 mod nodes;
 mod output;
 mod peers;
+mod power;
 mod run;
 mod status;
 mod wait;
@@ -36,6 +37,8 @@ struct Cli {
 enum Command {
     /// Run the node agent
     Agent(agent::Args),
+    /// Run the controller that switches lost nodes off
+    Power(power::Args),
     /// In an init container: configure the pod's planes, and wait for its whole group
     Wait(group::WaitArgs),
     /// As a container's command: run a program, and start it again with its whole group after a failure
@@ -77,6 +80,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
     let result = runtime.block_on(async {
         match command {
             Command::Agent(args) => agent::run(args).await,
+            Command::Power(args) => power::run(args).await,
             Command::Wait(args) => wait::run(args).await,
             Command::Run(args) => run::run(args).await,
             Command::Groups(args) => groups::run(args).await,

@@ -23,6 +23,7 @@ const RECORD: &str = "belay.dev/record";
 pub(super) const STATE: &str = "belay.dev/state";
 const RING: &str = "belay.dev/ring";
 const KEY: &str = "belay.dev/key";
+pub(super) const KUBELET_NAMESPACE: &str = "kube-node-lease";
 const BUDGET_LEASE: &str = "fence-budget.belay.dev";
 const BUDGET: &str = "belay.dev/budget";
 /// The most Leases that one request of a search for guardians returns.
@@ -69,15 +70,26 @@ impl Cluster {
         Ok(from_k8s(&self.swap(record.node.as_str(), old.map(|old| &old.version), content, deadline).await?))
     }
 
-    /// A patch touches only Belay's fields and never creates. With the UID and revision in it, it is a compare-and-swap.
     async fn swap(
         &self,
+        name: &str,
+        old: Option<&Version>,
+        content: Value,
+        deadline: Duration,
+    ) -> Result<k8s::Lease, ApiError> {
+        self.swap_in(self.api_for_lease(name).await?, name, old, content, deadline).await
+    }
+
+    /// A patch touches only Belay's fields and never creates. With the UID and revision in it, it is a compare-and-swap.
+    pub(super) async fn swap_in(
+        &self,
+        api: Api<k8s::Lease>,
         name: &str,
         old: Option<&Version>,
         mut content: Value,
         deadline: Duration,
     ) -> Result<k8s::Lease, ApiError> {
-        let (api, what) = (self.api_for_lease(name).await?, format!("write Lease {name}"));
+        let what = format!("write Lease {name}");
         content["metadata"]["name"] = name.into();
         let Some(old) = old else {
             let create = async {
@@ -125,7 +137,7 @@ impl Cluster {
 
     /// The version of a node's kubelet Lease.
     pub async fn kubelet_lease(&self, name: &NodeName) -> Result<Option<Version>, ApiError> {
-        let api = Api::<k8s::Lease>::namespaced(self.client(), "kube-node-lease");
+        let api = Api::<k8s::Lease>::namespaced(self.client(), KUBELET_NAMESPACE);
         let lease = optional(self.call(format!("read the kubelet Lease of {name}"), api.get(name.as_str())).await)?;
         Ok(lease.map(|lease| version_of(&lease.metadata)))
     }
@@ -134,12 +146,7 @@ impl Cluster {
     pub async fn budget(&self) -> Result<BudgetSlots, ApiError> {
         let Some(lease) = self.get_lease(BUDGET_LEASE).await? else { return Ok(BudgetSlots::default()) };
         let budget = lease.annotations().get(BUDGET).and_then(|text| serde_json::from_str::<Budget>(text).ok());
-        let budget = budget.filter(|budget| budget.version == VERSION).ok_or_else(|| {
-            ApiError::invalid(
-                format!("read Lease {BUDGET_LEASE}"),
-                "its slots are damaged or of a later release; delete it to free them",
-            )
-        })?;
+        let budget = budget.filter(|budget| budget.version == VERSION).ok_or_else(|| damaged_slots(BUDGET_LEASE))?;
         Ok(BudgetSlots { version: Some(version_of(&lease.metadata)), slots: budget.slots })
     }
 
@@ -149,6 +156,13 @@ impl Cluster {
             json!({"metadata": {"annotations": {BUDGET: json!(Budget { version: VERSION, slots }).to_string()}}});
         self.swap(BUDGET_LEASE, old.version.as_ref(), content, DEADLINE).await.map(drop)
     }
+}
+
+pub(super) fn damaged_slots(lease: &str) -> ApiError {
+    ApiError::invalid(
+        format!("read Lease {lease}"),
+        "its slots are damaged or of a later release; delete it to free them",
+    )
 }
 
 /// The labels repeat parts of the record so that selectors and admission policies can use them.

@@ -20,6 +20,8 @@ mod passage;
 pub mod peer_groups;
 mod pod_access;
 pub mod pods;
+pub mod power;
+mod power_jobs;
 pub mod power_marks;
 pub mod readiness;
 mod redact;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1 as k8s;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{OwnerReference, Time};
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{ListParams, Patch, PatchParams};
 use kube::runtime::watcher;
@@ -145,6 +145,12 @@ fn unschedulable(node: &k8s::Node, boot: Option<BootId>) -> Value {
     let (key, value, effect) = (FENCED_TAINT.into(), Some(boot.to_string()), NO_SCHEDULE.into());
     taints.push(k8s::Taint { key, value, effect, time_added: None });
     json!({"metadata": {"annotations": {FENCING: "fenced"}}, "spec": {"taints": taints}})
+}
+
+/// Makes an object go when this Node does.
+pub(super) fn owned_by(node: &Node) -> OwnerReference {
+    let (name, uid) = (node.name.to_string(), node.uid.to_string());
+    OwnerReference { api_version: "v1".into(), kind: "Node".into(), name, uid, ..Default::default() }
 }
 
 fn is_no_schedule(taint: &k8s::Taint) -> bool {

@@ -4,10 +4,11 @@
 //! records the fence as a RoleBinding, and the policy checks that one write against the Nodes.
 
 use k8s_openapi::api::rbac::v1::{RoleBinding, RoleRef, Subject};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::Api;
 use kube::api::{DeleteParams, PostParams};
 
+use super::nodes::owned_by;
 use super::{ApiError, Cluster, Failure, NAMESPACE, optional};
 use crate::protocol::ids::NodeName;
 use crate::protocol::node::Node;
@@ -19,19 +20,11 @@ const LABEL: &str = "belay.dev/fenced-node";
 impl Cluster {
     /// Lets agents write the status of a fenced node's pods. If they may already, that is a success.
     pub async fn request_pod_access(&self, node: &Node) -> Result<(), ApiError> {
-        let (name, uid) = (node.name.to_string(), node.uid.to_string());
-        let owner = OwnerReference {
-            api_version: "v1".into(),
-            kind: "Node".into(),
-            name: name.clone(),
-            uid,
-            ..Default::default()
-        };
         let binding = RoleBinding {
             metadata: ObjectMeta {
                 name: Some(binding_name(&node.name)),
                 labels: Some([(LABEL.into(), String::new())].into()),
-                owner_references: Some(vec![owner]),
+                owner_references: Some(vec![owned_by(node)]),
                 ..Default::default()
             },
             role_ref: RoleRef {
@@ -41,7 +34,7 @@ impl Cluster {
             },
             subjects: Some(vec![Subject {
                 kind: "ServiceAccount".into(),
-                name,
+                name: node.name.to_string(),
                 namespace: Some(FENCED_NODE.into()),
                 api_group: None,
             }]),

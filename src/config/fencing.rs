@@ -122,7 +122,7 @@ impl From<Section> for FencingConfig {
                 allows: section.seal_allows.into_iter().flat_map(|entry| entry.0).collect(),
             },
             port: section.port.map_or(NonZeroU16::new(9757).expect("not zero"), |port| port.0),
-            budget: section.budget.map_or(Budget::Percent(10), |budget| budget.0),
+            budget: section.budget.map_or(Budget::DEFAULT, |budget| budget.0),
             on_dead_kubelet: section.on_dead_kubelet.unwrap_or(false),
             on_dead_runtime: section.on_dead_runtime.unwrap_or(false),
             repeat_limit: section.repeat_limit.map_or(3, |count| count.0),
@@ -183,12 +183,6 @@ impl TryFrom<String> for NodesOrPercent {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        let budget = match text.trim().strip_suffix('%') {
-            Some(share) => share.trim().parse().ok().filter(|share| *share <= 100).map(Budget::Percent),
-            None => text.trim().parse().ok().map(Budget::Nodes),
-        };
-        budget.map(Self).ok_or_else(|| {
-            format!("`{text}` is no budget; write a number of nodes such as 2, or a share up to 100% such as 10%")
-        })
+        text.parse().map(Self)
     }
 }

@@ -4,6 +4,7 @@ mod added_problem;
 mod addresses;
 mod events;
 pub mod fleet;
+pub mod kube_api;
 mod machine;
 pub mod operator;
 pub mod pause;
@@ -16,7 +17,6 @@ mod world;
 pub use self::machine::on_isolation;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use tokio::sync::{mpsc, oneshot, watch};
 
@@ -29,9 +29,6 @@ use crate::keeper::HostPaths;
 use crate::node::kubelet::KubeletHealth;
 use crate::protocol::agent::Agent;
 use crate::protocol::ids::Ward;
-
-/// How long the last Events may take once the node is disarmed.
-const LAST_EVENTS: Duration = Duration::from_secs(2);
 
 /// The fencing of one node.
 pub struct Fencing {
@@ -94,17 +91,9 @@ impl Fencing {
             }
         };
         let support = async {
-            let events = world.events.deliver(&world.cluster, &world.name);
-            let pod_events = world.pod_events.deliver(&world.cluster, &world.name);
+            let events = world.api.deliver_events(&world.name);
             let revoke = pod_access::revoke_after_each_fence(agent);
-            tokio::join!(
-                answer,
-                events,
-                pod_events,
-                revoke,
-                publish::keep(agent),
-                watchdog_module::load_when_missing(agent)
-            );
+            tokio::join!(answer, events, revoke, publish::keep(agent), watchdog_module::load_when_missing(agent));
         };
         tokio::select! {
             biased;
@@ -114,11 +103,7 @@ impl Fencing {
         }
         // Readers of the status hear that fencing has ended, and do not wait for the last writes.
         drop(self.status_requests);
-        let _ = tokio::join!(
-            tokio::time::timeout(LAST_EVENTS, world.events.flush(&world.cluster, &world.name)),
-            tokio::time::timeout(LAST_EVENTS, world.pod_events.flush(&world.cluster, &world.name)),
-            publish::last(agent)
-        );
+        tokio::join!(world.api.flush_events(&world.name), publish::last(agent));
         agent.view().foreign_keeper.clone().map_or(Ok(()), Err)
     }
 }

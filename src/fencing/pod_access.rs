@@ -6,7 +6,7 @@ use super::world::KubeWorld;
 use crate::cluster::Failure;
 use crate::protocol::agent::Agent;
 use crate::protocol::node::Taint;
-use crate::protocol::world::{NodeApi, Reporter, Watched};
+use crate::protocol::world::{OwnNodeApi, Reporter, Watched};
 
 const RETRY: Duration = Duration::from_secs(5);
 /// The manifests may be those of a release that has no such right.
@@ -25,7 +25,7 @@ pub(super) async fn revoke_after_each_fence(agent: &Agent<KubeWorld>) {
         if matches!(node.taint, Taint::Ours(_)) || node.no_schedule.is_some() {
             (due, settled) = (Some(now), now + IN_FLIGHT);
         } else if due.is_some_and(|due| due <= now) {
-            match world.cluster.revoke_pod_access(&node.name).await {
+            match world.api.cluster.revoke_pod_access(&node.name).await {
                 Err(error) if error.failure == Failure::Denied => tokio::time::sleep(RETRY_IF_DENIED).await,
                 Err(error) => {
                     world.warn_rarely(&error.to_string());

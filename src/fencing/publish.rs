@@ -74,7 +74,7 @@ fn written_record(agent: &Agent<KubeWorld>) -> Option<Arc<Record>> {
 
 async fn write_afresh(agent: &Agent<KubeWorld>, when: When) -> Result<bool, ApiError> {
     let world = agent.world();
-    write(agent, world.cluster.own_node(&world.name).await?.as_ref(), when).await
+    write(agent, world.api.cluster.own_node(&world.name).await?.as_ref(), when).await
 }
 
 /// True if it wrote anything.
@@ -94,7 +94,7 @@ async fn write(agent: &Agent<KubeWorld>, own: Option<&OwnNode>, when: When) -> R
     if is_shown && when == When::Changed {
         return Ok(false);
     }
-    world.cluster.publish_fencing(own, word, &conditions).await.map(|()| true)
+    world.api.cluster.publish_fencing(own, word, &conditions).await.map(|()| true)
 }
 
 fn heartbeat(view: &View, record: &Record) -> Condition {

@@ -117,7 +117,7 @@ impl FencingStatus {
             packets: keeper.map(|reply| reply.packets.clone()).unwrap_or_default(),
             last_fence: record.and_then(|record| record.fence.as_deref().cloned()),
             last_reset: record.and_then(|record| record.last_reset.as_deref().map(Into::into)),
-            events: world.events.recorded.borrow().clone(),
+            events: world.api.recorded_events(),
             conditions: own.map(|own| own.conditions.clone()).unwrap_or_default(),
         }
     }

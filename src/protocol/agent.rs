@@ -12,7 +12,7 @@
 //! | `ward/fence_request` | asks to be fenced |
 //! | `ward/lapses` | tells operators of a seal, or of what observe mode has spared the node |
 //! | `guardian/monitor` | notices wards that are silent or ask to be fenced, and starts the next two |
-//! | `guardian/prove`, `guardian/failover`, `guardian/evict` | writes `Fenced`, taints, ends pods |
+//! | `guardian/prove` | writes `Fenced`, and then runs `failover`, which taints and ends pods |
 //! | `guardian/grant` | checks and grants a fence request |
 //! | `key_rotation` | gives the keeper its keys and its port |
 
@@ -34,7 +34,7 @@ use super::time::Time;
 use super::unarmed::UnarmedReason;
 pub use super::ward::LeaseStatus;
 use super::ward::isolation;
-use super::world::{Base, BudgetApi, KeyApi, LeaseApi, NodeApi, PodApi};
+use super::world::{Base, BudgetApi, KeyApi, LeaseApi, OwnNodeApi, PodApi};
 
 /// How often a Lease is renewed while its guardians answer.
 pub const RENEWAL: Duration = Duration::from_secs(10);
@@ -88,7 +88,7 @@ impl View {
     }
 }
 
-impl<W: Base + NodeApi + LeaseApi + PodApi + BudgetApi + KeyApi> Agent<W> {
+impl<W: Base + OwnNodeApi + LeaseApi + PodApi + BudgetApi + KeyApi> Agent<W> {
     /// Runs until [`Self::stop`] has been called and the node is disarmed, or is about to reset.
     pub async fn run(&self) {
         let as_ward = join3(self.maintain_own_node(), self.search_for_guardians(), self.report_lapses());
@@ -211,6 +211,6 @@ impl<W: Base> Agent<W> {
     }
 
     pub(super) async fn sleep(&self, span: Duration) {
-        self.world.sleep_until(self.world.now() + span).await;
+        self.world.sleep(span).await;
     }
 }

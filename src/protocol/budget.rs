@@ -13,7 +13,7 @@ pub const KUBELET_STALL: Duration = Duration::from_secs(60);
 /// Two successful writes further apart than this do not show that the API was up between them.
 const LONGEST_GAP: Duration = Duration::from_secs(20);
 
-/// How many nodes may be fenced at their own request at one time.
+/// How many nodes may be fenced at their own request, or be switched off, at one time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Budget {
     /// This many. Zero refuses every request.
@@ -22,7 +22,24 @@ pub enum Budget {
     Percent(u8),
 }
 
+impl std::str::FromStr for Budget {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let budget = match text.trim().strip_suffix('%') {
+            Some(share) => share.trim().parse().ok().filter(|share| *share <= 100).map(Self::Percent),
+            None => text.trim().parse().ok().map(Self::Nodes),
+        };
+        budget.ok_or_else(|| {
+            format!("`{text}` is no budget; write a number of nodes such as 2, or a share up to 100% such as 10%")
+        })
+    }
+}
+
 impl Budget {
+    /// The budget of a cluster that has set none.
+    pub const DEFAULT: Self = Self::Percent(10);
+
     /// The number of slots in a cluster of `nodes`.
     pub fn slots(self, nodes: u32) -> u32 {
         match self {

@@ -55,12 +55,28 @@ pub enum EventReason {
     Rejoined,
     /// It runs, although its Lease says that this boot is over.
     RunningWhileFenced,
+    /// It is lost, and will be switched off unless it is back within its `fencing/timeout`.
+    PowerPending,
+    /// A Job to switch it off has been started.
+    PowerStarted,
+    /// That Job has failed.
+    PowerFailed,
+    /// It should be switched off, and may not be.
+    PowerRefused,
+    /// There is no cause to switch it off any more.
+    PowerCancelled,
+    /// That Job has succeeded.
+    SwitchedOff,
+    /// Observe mode: it would have been switched off.
+    WouldSwitchOff,
+    /// The Job of its after-hook has failed.
+    HookFailed,
 }
 
 impl EventReason {
     /// Whether an operator should look.
     pub fn is_warning(self) -> bool {
-        !matches!(self, Self::Armed | Self::Disarmed | Self::Rejoined)
+        !matches!(self, Self::Armed | Self::Disarmed | Self::Rejoined | Self::PowerCancelled)
     }
 }
 

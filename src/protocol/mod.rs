@@ -13,6 +13,7 @@ pub mod command;
 pub mod control;
 pub mod event;
 pub mod eviction;
+mod failover;
 mod guardian;
 pub mod ids;
 pub mod keeper;

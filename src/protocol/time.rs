@@ -18,6 +18,11 @@ impl Time {
         Duration::from_nanos(self.0).as_secs()
     }
 
+    /// The time `span` earlier, or the boot.
+    pub fn before(self, span: Duration) -> Time {
+        Time(self.0.saturating_sub((Time(0) + span).0))
+    }
+
     /// How long after `earlier` this is, or zero.
     pub fn since(self, earlier: Time) -> Duration {
         Duration::from_nanos(self.0.saturating_sub(earlier.0))

@@ -27,6 +27,10 @@ pub trait Clock {
     fn now(&self) -> Time;
     /// Returns at `time` or later.
     async fn sleep_until(&self, time: Time);
+    /// Returns after `span` or more.
+    async fn sleep(&self, span: Duration) {
+        self.sleep_until(self.now() + span).await;
+    }
     /// The date and time, for records that people read and for `belay disarm`. No permit and no proof depends on it.
     fn wall_clock(&self) -> SystemTime;
 }
@@ -82,18 +86,22 @@ impl<W: Clock + Host + Reporter + KeeperLink + ClusterId> Base for W {}
 
 /// Nodes.
 pub trait NodeApi {
-    /// This node's Node, as a watch last showed it.
-    fn own_node(&self) -> Watched<Arc<Node>>;
     /// Reads a Node.
     async fn node(&self, name: &NodeName) -> Api<Option<Node>>;
     /// Changes a Node, if it is still that version.
     async fn edit_node(&self, node: &Node, edit: Edit) -> Api<()>;
-    /// Reads this node's Node with the kubelet's credentials.
+    /// Counts the Nodes.
+    async fn count_nodes(&self) -> Api<u32>;
+}
+
+/// An agent's own Node.
+pub trait OwnNodeApi: NodeApi {
+    /// That Node, as a watch last showed it.
+    fn own_node(&self) -> Watched<Arc<Node>>;
+    /// Reads it with the kubelet's credentials.
     async fn own_node_as_kubelet(&self) -> Api<Option<Node>>;
     /// Changes it with them, if it is still that version.
     async fn edit_own_node_as_kubelet(&self, node: &Node, edit: Edit) -> Api<()>;
-    /// Counts the Nodes.
-    async fn count_nodes(&self) -> Api<u32>;
 }
 
 /// The nodes' Leases.

@@ -49,7 +49,12 @@ pub async fn bind(address: SocketAddr) -> io::Result<TcpListener> {
 
 /// Serves the public routes for ever.
 pub async fn serve(listener: TcpListener, source: StatusSource) {
-    let service = TowerToHyperService::new(public().with_state(source));
+    serve_routes(listener, public().with_state(source)).await;
+}
+
+/// Serves routes to anyone on the network, for ever.
+pub async fn serve_routes(listener: TcpListener, routes: Router) {
+    let service = TowerToHyperService::new(routes);
     let room = Arc::new(Semaphore::new(CONNECTIONS));
     while let Ok(permit) = room.clone().acquire_owned().await {
         let Ok((stream, _)) = listener.accept().await else {

@@ -53,9 +53,13 @@ pub fn render(status: &Status) -> String {
     levels(&mut registry, status);
     labelled_levels(&mut registry, status);
     counts(&mut registry, status);
+    encode(&registry)
+}
+
+pub(crate) fn encode(registry: &Registry) -> String {
     let mut text = String::new();
     // Writing to a string cannot fail.
-    let _ = prometheus_client::encoding::text::encode(&mut text, &registry);
+    let _ = prometheus_client::encoding::text::encode(&mut text, registry);
     text
 }
 
@@ -143,13 +147,13 @@ impl EncodeMetric for Recoveries {
     }
 }
 
-fn word(value: impl Serialize) -> String {
+pub(crate) fn word(value: impl Serialize) -> String {
     serde_json::json!(value).as_str().unwrap_or_default().into()
 }
 
 type Labels = Vec<(&'static str, String)>;
 
-fn gauges<const N: usize>(
+pub(crate) fn gauges<const N: usize>(
     names: [&'static str; N],
     levels: impl IntoIterator<Item = ([String; N], f64)>,
 ) -> Family<Labels, Gauge<f64, AtomicU64>> {
@@ -160,7 +164,10 @@ fn gauges<const N: usize>(
     family
 }
 
-fn counters(label: &'static str, counts: impl IntoIterator<Item = (String, u64)>) -> Family<Labels, Counter> {
+pub(crate) fn counters(
+    label: &'static str,
+    counts: impl IntoIterator<Item = (String, u64)>,
+) -> Family<Labels, Counter> {
     let family = Family::<Labels, Counter>::default();
     for (value, count) in counts {
         family.get_or_create(&vec![(label, value)]).inc_by(count);

@@ -1,7 +1,5 @@
 //! What an agent does for the nodes that it guards.
 
-mod evict;
-mod failover;
 mod grant;
 mod monitor;
 mod prove;

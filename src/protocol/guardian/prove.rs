@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::failover::Failover;
 use crate::protocol::agent::{API_DEADLINE, Agent, RENEWAL};
 use crate::protocol::command::Command;
 use crate::protocol::event::{EventReason, FenceEvent};
+use crate::protocol::failover::{Evictor, Failover, Next};
 use crate::protocol::ids::{NodeName, listed};
 use crate::protocol::proof::{Attestations, SeenVersion};
 use crate::protocol::record::{Fence, Lease, NodeMode, Record, State};
@@ -24,13 +24,6 @@ struct ProofTask {
     /// Queries in a row that too few guardians answered.
     lacking: u32,
     failover: Option<Failover>,
-}
-
-pub(super) enum Next {
-    Done,
-    /// Look again at once.
-    Now,
-    Later,
 }
 
 impl<W: Base + NodeApi + LeaseApi + PodApi + BudgetApi> Agent<W> {
@@ -95,7 +88,10 @@ impl<W: Base + NodeApi + LeaseApi + PodApi + BudgetApi> Agent<W> {
         seen: &SeenVersion,
         task: &mut ProofTask,
     ) -> Api<Next> {
-        let Some(mode) = record.mode() else { return self.fail_over(lease, record, &mut task.failover).await };
+        let Some(mode) = record.mode() else {
+            let evictor = Evictor { world: &self.world, name: &self.me.name };
+            return evictor.fail_over(lease, record, &mut task.failover, self.tell_keeper_of_fence(record)).await;
+        };
         let Some(report) = self.report() else { return Ok(Next::Later) };
         let heard = report.heard(&record.ward());
         if heard.is_some_and(|heard| report.now < heard.missed_at()) {

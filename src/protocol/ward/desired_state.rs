@@ -69,6 +69,11 @@ fn with_keeper(facts: &Facts, record: &Record, guarded: Time, report: &Report) -
         return Err(UnarmedReason::Rearming);
     }
     let Some(desired_mode) = view.desired_mode.clone() else { return Ok(DesiredState::Unchanged) };
+    if let Some((node, hardware)) = view.node.as_ref().zip(facts.machine.hardware)
+        && is_power_only(node, hardware, &desired_mode)
+    {
+        return Err(UnarmedReason::PowerOnly);
+    }
     let desired_mode = desired_mode?;
     if view.node.as_ref().is_some_and(|node| node.uid != record.uid) {
         return Err(UnarmedReason::Rearming);
@@ -98,6 +103,18 @@ fn with_keeper(facts: &Facts, record: &Record, guarded: Time, report: &Report) -
         _ if !watchdog_runs => Ok(DesiredState::StartWatchdog),
         _ if report.params.as_ref() != Some(&facts.settings.params) => Err(UnarmedReason::Rearming),
         _ => Ok(DesiredState::Armed),
+    }
+}
+
+/// Rule 24: whether the node leaves its fencing to the power controller.
+fn is_power_only(node: &Node, hardware: Hardware, desired_mode: &Result<NodeMode, UnarmedReason>) -> bool {
+    let covered = node.power.is_covered();
+    match desired_mode {
+        // kube-fencing's `fencing/mode=taint` is no consent to a watchdog that pauses, even while the template is missing.
+        Ok(_) if hardware.is_virtual => node.power.status().is_some() || node.power.template.is_some(),
+        Ok(_) => covered && hardware.watchdog_missing,
+        Err(UnarmedReason::UnknownMode(_)) => covered,
+        Err(_) => false,
     }
 }
 

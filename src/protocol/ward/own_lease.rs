@@ -2,9 +2,9 @@
 
 use super::lease_writer::{Action, Facts, Input, LeaseWriter};
 use crate::protocol::agent::Agent;
-use crate::protocol::world::{Base, LeaseApi, NodeApi, Watched};
+use crate::protocol::world::{Base, LeaseApi, OwnNodeApi, Watched};
 
-impl<W: Base + LeaseApi + NodeApi> Agent<W> {
+impl<W: Base + LeaseApi + OwnNodeApi> Agent<W> {
     /// Returns once the agent has been told to end, and may.
     pub(crate) async fn write_own_lease(&self) {
         let mut writer = LeaseWriter::new(self.me.clone(), self.world.now());

@@ -11,7 +11,7 @@ use crate::protocol::node::{Edit, Node, Taint};
 use crate::protocol::record::NodeMode;
 use crate::protocol::time::{Backoff, Time};
 use crate::protocol::unarmed::UnarmedReason;
-use crate::protocol::world::{Api, ApiFailure, Base, NodeApi, PodApi, Watched};
+use crate::protocol::world::{Api, ApiFailure, Base, NodeApi, OwnNodeApi, PodApi, Watched};
 
 /// The longest that a node which is Ready keeps its taint because the CSI driver has not registered (rule 10a).
 const CSI_WAIT: Duration = Duration::from_secs(30);
@@ -25,7 +25,7 @@ struct Rejoining {
     old_pods: Option<BTreeSet<String>>,
 }
 
-impl<W: Base + NodeApi + PodApi> Agent<W> {
+impl<W: Base + OwnNodeApi + PodApi> Agent<W> {
     pub(crate) async fn maintain_own_node(&self) {
         let (mut adopted, mut rejoining, mut pause) = (None, Rejoining::default(), Backoff::default());
         loop {

@@ -6,9 +6,9 @@
 use crate::protocol::agent::Agent;
 use crate::protocol::ids::NodeUid;
 use crate::protocol::node::{Edit, Node, Taint};
-use crate::protocol::world::{Api, Base, NodeApi};
+use crate::protocol::world::{Api, Base, OwnNodeApi};
 
-impl<W: Base + NodeApi> Agent<W> {
+impl<W: Base + OwnNodeApi> Agent<W> {
     /// True once no failover of this boot has begun and none can. `uid` is the Node for which the keeper armed.
     pub(super) async fn withdraw(&self, uid: &NodeUid) -> Api<bool> {
         let untouched = |node: &Node| node.taint == Taint::Absent && node.no_schedule.is_none() && !node.says_fenced;

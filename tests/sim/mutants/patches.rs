@@ -22,8 +22,8 @@ const FEED_CHECK: &str = "(WatchdogState::Starting | WatchdogState::Armed, _) if
 const EACH_SET: &str = "self.sets.iter().map(|set| set.newest_promised(promised))";
 const FENCE_DELAY: &str = "with_drift(self.permit() + self.watchdog() * 2)";
 const RECHECK: (&str, &str, &str) =
-    ("guardian/failover.rs", "Some(node) if node.taint == ours => {}", "_ if BROKEN => {} @");
-const LEASE_NOT_READ_AGAIN: (&str, &str, &str) = ("guardian/failover.rs", "Some(_) if !tainted", "@ && !BROKEN");
+    ("failover/mod.rs", "Some(node) if node.taint == ours => {}", "_ if BROKEN => {} @");
+const LEASE_NOT_READ_AGAIN: (&str, &str, &str) = ("failover/mod.rs", "Some(_) if !tainted", "@ && !BROKEN");
 const RESTARTS_LATE: &str = "a_keeper_that_is_killed_and_restarted_at_each_last_moment_is_outwaited";
 const STALLS: &str = "a_keeper_that_stalls_before_its_last_feed_and_then_is_killed_is_outwaited";
 const PEERS_BLOCKED: &str = "nobody_fences_while_peer_traffic_is_blocked";
@@ -379,9 +379,9 @@ pub const MUTANTS: &[Mutant] = &[
         rule: "8a",
         fault: "only the prover finishes a failover",
         edits: &[(
-            "guardian/failover.rs",
+            "failover/mod.rs",
             "let Some(fence) = &record.fence else { return Ok(Next::Done) };",
-            "@ if BROKEN && self.me.name != fence.prover { return Ok(Next::Done); }",
+            "@ if BROKEN && *self.name != fence.prover { return Ok(Next::Done); }",
         )],
         scenario: "another_guardian_finishes_wherever_the_prover_dies",
         objection: "nobody finishes the failover",
@@ -412,7 +412,7 @@ pub const MUTANTS: &[Mutant] = &[
         fault: "the taint is written over any version",
         edits: &[
             (
-                "guardian/failover.rs",
+                "failover/mod.rs",
                 "let ours = Taint::Ours(record.boot.clone());",
                 "@ if BROKEN { node = self.world.node(&node.name).await?.unwrap_or(node); }",
             ),
@@ -431,7 +431,7 @@ pub const MUTANTS: &[Mutant] = &[
     Mutant {
         rule: "8c",
         fault: "pods are deleted with no taint",
-        edits: &[("guardian/failover.rs", "if node.taint != ours", "@ && !BROKEN"), RECHECK],
+        edits: &[("failover/mod.rs", "if node.taint != ours", "@ && !BROKEN"), RECHECK],
         scenario: "a_pod_goes_as_soon_as_kubernetes_has_marked_it",
         objection: "force-deleted with no taint",
     },
@@ -449,35 +449,35 @@ pub const MUTANTS: &[Mutant] = &[
     Mutant {
         rule: "8d",
         fault: "Kubernetes gets no head start",
-        edits: &[("guardian/evict.rs", "pod.must_go() && pod.name_may_return()", "@ && !BROKEN")],
+        edits: &[("failover/evict.rs", "pod.must_go() && pod.name_may_return()", "@ && !BROKEN")],
         scenario: "a_pod_goes_as_soon_as_kubernetes_has_marked_it",
         objection: "before Kubernetes had time",
     },
     Mutant {
         rule: "8d",
         fault: "the guardian takes its own deletion for Kubernetes'",
-        edits: &[("guardian/evict.rs", "if pod.terminating", "@ && !BROKEN")],
+        edits: &[("failover/evict.rs", "if pod.terminating", "@ && !BROKEN")],
         scenario: "a_pod_that_was_left_terminating_gets_the_whole_head_start",
         objection: "yet to evict the name",
     },
     Mutant {
         rule: "8d",
         fault: "a later guardian counts only the pods that are left",
-        edits: &[("guardian/failover.rs", "if node.taint == ours { node", "if node.taint == ours && !BROKEN { node")],
+        edits: &[("failover/mod.rs", "if node.taint == ours { node", "if node.taint == ours && !BROKEN { node")],
         scenario: "a_second_guardian_does_not_cut_the_head_start_short",
         objection: "yet to evict the name",
     },
     Mutant {
         rule: "8e",
         fault: "someone else's taint is replaced",
-        edits: &[("guardian/failover.rs", "Some(node) if node.taint == Taint::Foreign", "@ && !BROKEN")],
+        edits: &[("failover/mod.rs", "Some(node) if node.taint == Taint::Foreign", "@ && !BROKEN")],
         scenario: "a_foreign_taint_is_left_to_its_owner",
         objection: "someone else's taint",
     },
     Mutant {
         rule: "8f",
         fault: "no pod goes before the taint",
-        edits: &[("guardian/evict.rs", "if pods.is_empty()", "@ || BROKEN")],
+        edits: &[("failover/evict.rs", "if pods.is_empty()", "@ || BROKEN")],
         scenario: "a_named_pod_is_replaced_before_the_taint",
         objection: "left to Kubernetes",
     },
@@ -485,7 +485,7 @@ pub const MUTANTS: &[Mutant] = &[
         rule: "8f",
         fault: "new pods are not kept off the node",
         edits: &[(
-            "guardian/evict.rs",
+            "failover/evict.rs",
             "Edit::NoSchedule(self.record.boot.clone())",
             "if BROKEN { Edit::AllowScheduling } else { @ }",
         )],
@@ -496,7 +496,7 @@ pub const MUTANTS: &[Mutant] = &[
         rule: "8f",
         fault: "a pod is force-deleted with no deletionTimestamp",
         edits: &[(
-            "guardian/evict.rs",
+            "failover/evict.rs",
             "world.terminate(marked.as_ref().unwrap_or(pod)).await",
             "if BROKEN { Ok(()) } else { @ }",
         )],
@@ -506,21 +506,21 @@ pub const MUTANTS: &[Mutant] = &[
     Mutant {
         rule: "8f",
         fault: "the boot IDs are not read again",
-        edits: &[("guardian/evict.rs", "if !node.is_some_and(", "if !BROKEN && !node.is_some_and(")],
+        edits: &[("failover/evict.rs", "if !node.is_some_and(", "if !BROKEN && !node.is_some_and(")],
         scenario: "a_pod_that_a_new_boot_has_started_is_not_force_deleted",
         objection: "force-deleted while it runs",
     },
     Mutant {
         rule: "8f",
         fault: "the taint does not wait for replacements",
-        edits: &[("guardian/evict.rs", "it == Presence::Replaced", "@ || BROKEN")],
+        edits: &[("failover/evict.rs", "it == Presence::Replaced", "@ || BROKEN")],
         scenario: "a_named_pod_is_replaced_before_the_taint",
         objection: "would evict a replacement",
     },
     Mutant {
         rule: "8f",
         fault: "other guardians do not wait for the prover",
-        edits: &[("guardian/failover.rs", "if fence.prover != self.me.name", "@ && !BROKEN")],
+        edits: &[("failover/mod.rs", "if fence.prover != *self.name", "@ && !BROKEN")],
         scenario: "a_named_pod_is_replaced_before_the_taint",
         objection: "would evict a replacement",
     },
@@ -528,7 +528,7 @@ pub const MUTANTS: &[Mutant] = &[
         rule: "8f",
         fault: "the taint waits for every pod",
         edits: &[(
-            "guardian/evict.rs",
+            "failover/evict.rs",
             "let deadline = world.now() + STEP;",
             "@ let deadline = if BROKEN { deadline + STEP * 60 } else { deadline };",
         )],
@@ -546,9 +546,9 @@ pub const MUTANTS: &[Mutant] = &[
         rule: "8f",
         fault: "a conflict leaves the NoSchedule taint",
         edits: &[(
-            "guardian/failover.rs",
-            "Err(ApiFailure::Conflict) => self.sleep",
-            "Err(ApiFailure::Conflict) if !BROKEN => self.sleep",
+            "failover/mod.rs",
+            "Err(ApiFailure::Conflict) => self.world.sleep",
+            "Err(ApiFailure::Conflict) if !BROKEN => self.world.sleep",
         )],
         scenario: "a_guardian_removes_its_no_schedule_taint_although_the_node_changes",
         objection: "keeps its NoSchedule taint",
@@ -570,14 +570,14 @@ pub const MUTANTS: &[Mutant] = &[
     Mutant {
         rule: "8g",
         fault: "a pod is failed before its head start",
-        edits: &[("guardian/evict.rs", "mark.min(Mark::Disrupted)", "if BROKEN { mark } else { @ }")],
+        edits: &[("failover/evict.rs", "mark.min(Mark::Disrupted)", "if BROKEN { mark } else { @ }")],
         scenario: "a_pod_with_a_finalizer_fails_and_a_tolerant_one_is_unready_until_the_node_is_back",
         objection: "failed before Kubernetes had time",
     },
     Mutant {
         rule: "8g",
         fault: "a status is written over any version",
-        edits: &[("guardian/evict.rs", "pods.iter_mut().filter(|pod| pod.must_go()", "@ || BROKEN")],
+        edits: &[("failover/evict.rs", "pods.iter_mut().filter(|pod| pod.must_go()", "@ || BROKEN")],
         scenario: "a_pod_that_a_new_boot_has_reported_is_left_alone",
         objection: "reported that it runs",
     },
@@ -585,9 +585,9 @@ pub const MUTANTS: &[Mutant] = &[
         rule: "8g",
         fault: "deletions wait for statuses",
         edits: &[(
-            "guardian/evict.rs",
-            "agent.by(until, self.mark",
-            "agent.by(if BROKEN { until + STEP * 60 } else { until }, self.mark",
+            "failover/evict.rs",
+            "evictor.by(until, self.mark",
+            "evictor.by(if BROKEN { until + STEP * 60 } else { until }, self.mark",
         )],
         scenario: "pods_go_even_if_their_statuses_cannot_be_written",
         objection: "waits for a status",
@@ -595,14 +595,14 @@ pub const MUTANTS: &[Mutant] = &[
     Mutant {
         rule: "8h",
         fault: "a failover ends while a pod remains",
-        edits: &[("guardian/failover.rs", "if !pods.is_empty()", "@ && !BROKEN")],
+        edits: &[("failover/mod.rs", "if !pods.is_empty()", "@ && !BROKEN")],
         scenario: "the_failover_has_no_outcome_while_a_pod_remains",
         objection: "while a pod remains",
     },
     Mutant {
         rule: "8h",
         fault: "a failover waits for later pods",
-        edits: &[("guardian/failover.rs", "listed.contains(&pod.uid)", "@ || BROKEN")],
+        edits: &[("failover/mod.rs", "listed.contains(&pod.uid)", "@ || BROKEN")],
         scenario: "pods_that_keep_coming_hold_up_neither_the_failover_nor_the_rejoin",
         objection: "the failover waits for pods",
     },

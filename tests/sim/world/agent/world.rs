@@ -16,7 +16,7 @@ use crate::protocol::time::Time;
 use crate::protocol::wire::Key;
 use crate::protocol::world::{
     Api, ApiFailure, BudgetApi, Clock, ClusterId, Hardware, Host, KeeperLink, KeyApi, LeaseApi, Machine, NodeApi,
-    PodApi, Reporter, Settings, Watched,
+    OwnNodeApi, PodApi, Reporter, Settings, Watched,
 };
 use crate::world::api::{changes_guardians, index};
 use crate::world::{ApiFault, Device, Disruption, MS, Nanos, SEC, Seen, State, nanos};
@@ -167,7 +167,7 @@ impl ClusterId for SimWorld {
     }
 }
 
-impl NodeApi for SimWorld {
+impl OwnNodeApi for SimWorld {
     fn own_node(&self) -> Watched<Arc<Node>> {
         let (state, node) = (&mut *self.state.borrow_mut(), self.node);
         let is_stale = |it: &Disruption| matches!(it, Disruption::StaleWatch(one) if *one == node);
@@ -180,6 +180,18 @@ impl NodeApi for SimWorld {
         watched_node.clone()
     }
 
+    async fn own_node_as_kubelet(&self) -> Api<Option<Node>> {
+        let node = self.node;
+        self.read(Call::ReadAsKubelet, move |state| state.api.node(node).cloned()).await
+    }
+
+    async fn edit_own_node_as_kubelet(&self, node: &Node, edit: Edit) -> Api<()> {
+        let (node, version) = (self.node, node.version.clone());
+        self.call(Call::EditAsKubelet, DEADLINE, move |state| state.edit_node(node, node, &version, edit)).await
+    }
+}
+
+impl NodeApi for SimWorld {
     async fn node(&self, name: &NodeName) -> Api<Option<Node>> {
         let node = index(name);
         self.read(Call::ReadNode, move |state| state.api.entries[node].node.as_deref().cloned()).await
@@ -194,16 +206,6 @@ impl NodeApi for SimWorld {
         };
         let (by, node, version) = (self.node, index(&node.name), node.version.clone());
         self.call(call, DEADLINE, move |state| state.edit_node(by, node, &version, edit)).await
-    }
-
-    async fn own_node_as_kubelet(&self) -> Api<Option<Node>> {
-        let node = self.node;
-        self.read(Call::ReadAsKubelet, move |state| state.api.node(node).cloned()).await
-    }
-
-    async fn edit_own_node_as_kubelet(&self, node: &Node, edit: Edit) -> Api<()> {
-        let (node, version) = (self.node, node.version.clone());
-        self.call(Call::EditAsKubelet, DEADLINE, move |state| state.edit_node(node, node, &version, edit)).await
     }
 
     async fn count_nodes(&self) -> Api<u32> {

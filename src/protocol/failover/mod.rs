@@ -1,20 +1,21 @@
 //! Turning a proof into a taint, and telling how the failover ended (rule 8). Each step can be repeated, so any
 //! guardian finishes what another left (rule 8a).
 
+mod evict;
+
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::evict::Evictions;
-use super::prove::Next;
-use crate::protocol::agent::{API_DEADLINE, Agent};
+use self::evict::Evictions;
+use crate::protocol::agent::API_DEADLINE;
 use crate::protocol::event::{EventReason, FenceEvent};
 use crate::protocol::eviction::{Pod, head_start};
-use crate::protocol::ids::{BootId, listed};
+use crate::protocol::ids::{BootId, NodeName, listed};
 use crate::protocol::node::{Edit, Node, Taint};
 use crate::protocol::record::{Fence, Lease, Outcome, Record, State};
 use crate::protocol::time::Time;
-use crate::protocol::world::{Api, ApiFailure, Base, LeaseApi, NodeApi, PodApi};
+use crate::protocol::world::{Api, ApiFailure, Clock, LeaseApi, NodeApi, PodApi, Reporter};
 
 /// How long other guardians leave the failover to the prover. Rule 8f takes less, and a taint would cut it short.
 const PROVERS_TURN: Duration = Duration::from_secs(3);
@@ -26,7 +27,22 @@ const AFTER_CONFLICT: Duration = Duration::from_millis(100);
 /// The most pods that a report names.
 const MOST_NAMED: usize = 5;
 
-/// What one guardian remembers of one failover.
+/// Whoever carries a failover out: a guardian, or the power controller.
+pub(super) struct Evictor<'a, W> {
+    pub world: &'a W,
+    /// Its name, as a proof of its own would give it.
+    pub name: &'a NodeName,
+}
+
+/// When to look at a node again.
+pub(super) enum Next {
+    Done,
+    /// At once.
+    Now,
+    Later,
+}
+
+/// What an evictor remembers of one failover.
 pub(super) struct Failover {
     boot: BootId,
     /// When it had first been through all the pods.
@@ -44,16 +60,22 @@ enum Progress {
     ForeignTaint,
 }
 
-impl<W: Base + NodeApi + LeaseApi + PodApi> Agent<W> {
-    /// Carries a `Fenced` Lease one step on.
-    pub(super) async fn fail_over(&self, lease: &Lease, record: &Record, known: &mut Option<Failover>) -> Api<Next> {
+impl<W: Clock + Reporter + NodeApi + LeaseApi + PodApi> Evictor<'_, W> {
+    /// Carries a `Fenced` Lease one step on. `once_tainted` runs only if the taint is seen to stand.
+    pub async fn fail_over(
+        &self,
+        lease: &Lease,
+        record: &Record,
+        known: &mut Option<Failover>,
+        once_tainted: impl Future<Output = ()>,
+    ) -> Api<Next> {
         let Some(fence) = &record.fence else { return Ok(Next::Done) };
         let announce = |reason, message| self.world.announce(FenceEvent::about(record, reason, 0, message));
         let Some(failover) = known.as_mut().filter(|known| known.boot == record.boot) else {
             *known = Some(Failover { boot: record.boot.clone(), evicted: None, told: BTreeSet::new(), held_up: false });
             announce(EventReason::Fenced, fence.summary());
-            if fence.prover != self.me.name {
-                self.sleep(PROVERS_TURN).await;
+            if fence.prover != *self.name {
+                self.world.sleep(PROVERS_TURN).await;
             }
             return Ok(Next::Now);
         };
@@ -68,7 +90,7 @@ impl<W: Base + NodeApi + LeaseApi + PodApi> Agent<W> {
             Some(node) if node.taint == Taint::Foreign => Ok(Progress::ForeignTaint),
             // Rule 3i: a node that has withdrawn shows this boot's ID again once it has replaced the Lease.
             Some(_) if !tainted && !self.is_still_fenced(record).await? => return Ok(Next::Now),
-            Some(node) => self.taint_and_evict(node, record, &mut evictions).await,
+            Some(node) => self.taint_and_evict(node, record, &mut evictions, once_tainted).await,
             None => Ok(Progress::Ended(Outcome::Superseded)),
         };
         for pod in evictions.seen.iter().filter(|pod| failover.told.insert(pod.uid.clone())) {
@@ -124,7 +146,7 @@ impl<W: Base + NodeApi + LeaseApi + PodApi> Agent<W> {
     }
 
     /// The Node, if it is still the boot that was proven to be over.
-    pub(super) async fn same_boot(&self, record: &Record) -> Api<Option<Node>> {
+    async fn same_boot(&self, record: &Record) -> Api<Option<Node>> {
         Ok(self.world.node(&record.node).await?.filter(|node| node.is_still(record)))
     }
 
@@ -133,6 +155,7 @@ impl<W: Base + NodeApi + LeaseApi + PodApi> Agent<W> {
         mut node: Node,
         record: &Record,
         evictions: &mut Evictions<'_, W>,
+        once_tainted: impl Future<Output = ()>,
     ) -> Api<Progress> {
         let ours = Taint::Ours(record.boot.clone());
         if matches!(node.taint, Taint::Absent | Taint::Lifted(_)) {
@@ -161,8 +184,8 @@ impl<W: Base + NodeApi + LeaseApi + PodApi> Agent<W> {
         let is_work = |pod: &Pod| (pod.must_go() && !pod.force_deleted) || pod.missing_mark().is_some();
         let worked = pods.iter().any(is_work);
         // Only now, since a node that withdraws before the taint may arm again in the same boot.
-        let tell = self.tell_keeper_of_fence(record);
-        let (refused, ()) = futures::future::join(evictions.under_the_taint(&node, &pods, deadline), tell).await;
+        let (refused, ()) =
+            futures::future::join(evictions.under_the_taint(&node, &pods, deadline), once_tainted).await;
         let listed: BTreeSet<_> = pods.iter().map(|pod| pod.uid.clone()).collect();
         let mut left = if worked { self.world.pods(&record.node).await? } else { pods };
         // A template with a `nodeName` puts each replacement on the same node, for ever. Those pods have never run.
@@ -190,7 +213,7 @@ impl<W: Base + NodeApi + LeaseApi + PodApi> Agent<W> {
         for _ in 0..TRIES {
             let Some(node) = self.world.node(&record.node).await?.filter(is_spent) else { return Ok(()) };
             match self.world.edit_node(&node, Edit::AllowScheduling).await {
-                Err(ApiFailure::Conflict) => self.sleep(AFTER_CONFLICT).await,
+                Err(ApiFailure::Conflict) => self.world.sleep(AFTER_CONFLICT).await,
                 result => return result,
             }
         }

@@ -9,12 +9,12 @@ use std::time::Duration;
 use futures::future::{Either, join, select};
 use futures::{StreamExt, stream};
 
-use crate::protocol::agent::Agent;
+use super::Evictor;
 use crate::protocol::eviction::{Mark, Pod, Presence};
 use crate::protocol::node::{Edit, Node, Taint};
 use crate::protocol::record::{Fence, Record};
 use crate::protocol::time::{Backoff, Time};
-use crate::protocol::world::{Api, ApiFailure, Base, LeaseApi, NodeApi, PodApi};
+use crate::protocol::world::{Api, ApiFailure, Clock, LeaseApi, NodeApi, PodApi, Reporter};
 
 const PODS_AT_ONCE: usize = 8;
 /// The first and the longest pause between looks at a pod, or between tries of a write.
@@ -29,9 +29,9 @@ const REPLACED_WITHIN: Duration = Duration::from_millis(500);
 /// How long the API server's caches may take to show admission that the node is fenced.
 const ADMISSION_LAG: Duration = Duration::from_millis(300);
 
-/// One guardian's pass over the pods of one fenced boot.
+/// One evictor's pass over the pods of one fenced boot.
 pub(super) struct Evictions<'a, W> {
-    agent: &'a Agent<W>,
+    evictor: &'a Evictor<'a, W>,
     record: &'a Record,
     fence: &'a Fence,
     /// Once the right to write statuses is granted: until when a refusal may only mean that a cache is behind.
@@ -42,43 +42,43 @@ pub(super) struct Evictions<'a, W> {
     pub seen: Vec<Pod>,
 }
 
-impl<'a, W: Base + NodeApi + LeaseApi + PodApi> Evictions<'a, W> {
-    pub fn new(agent: &'a Agent<W>, record: &'a Record, fence: &'a Fence) -> Self {
-        Self { agent, record, fence, granted: Cell::new(None), kept_pods_off: false, seen: Vec::new() }
+impl<'a, W: Clock + Reporter + NodeApi + LeaseApi + PodApi> Evictions<'a, W> {
+    pub fn new(evictor: &'a Evictor<'a, W>, record: &'a Record, fence: &'a Fence) -> Self {
+        Self { evictor, record, fence, granted: Cell::new(None), kept_pods_off: false, seen: Vec::new() }
     }
 
     /// Rule 8f. A pod that does not get through a step in time is left for [`Self::under_the_taint`].
     pub async fn before_the_taint(&mut self, node: &Node) -> Api<()> {
-        let (agent, world) = (self.agent, &self.agent.world);
+        let (evictor, world) = (self.evictor, self.evictor.world);
         let deadline = world.now() + STEP;
-        let Some(Ok(mut pods)) = agent.by(deadline, world.pods(&node.name)).await else { return Ok(()) };
+        let Some(Ok(mut pods)) = evictor.by(deadline, world.pods(&node.name)).await else { return Ok(()) };
         pods.retain(Pod::goes_before_the_taint);
         pods.sort_by_key(Pod::urgency);
         if pods.is_empty() {
             return Ok(());
         }
         self.kept_pods_off = true;
-        match agent.by(deadline, world.edit_node(node, Edit::NoSchedule(self.record.boot.clone()))).await {
+        match evictor.by(deadline, world.edit_node(node, Edit::NoSchedule(self.record.boot.clone()))).await {
             Some(Ok(())) => {}
             Some(Err(ApiFailure::Conflict)) => return Err(ApiFailure::Conflict),
             _ => return Ok(()),
         }
-        agent.by(deadline.min(world.now() + ACCESS_WITHIN), self.request_access(node)).await;
+        evictor.by(deadline.min(world.now() + ACCESS_WITHIN), self.request_access(node)).await;
         let terminate = async |pod: &Pod| {
             let halfway = world.now() + deadline.since(world.now()) / 2;
-            let marked = agent.by(halfway, self.mark(pod, Mark::Disrupted)).await.and_then(Result::ok);
+            let marked = evictor.by(halfway, self.mark(pod, Mark::Disrupted)).await.and_then(Result::ok);
             world.terminate(marked.as_ref().unwrap_or(pod)).await
         };
-        let terminating = agent.each_by(deadline, pods, terminate).await;
+        let terminating = evictor.each_by(deadline, pods, terminate).await;
 
         // No taint stops a kubelet that boots now from starting these pods, but their `deletionTimestamp` does. So they
         // never run again if the kubelet had not booted when they got it.
-        let node = agent.same_boot(self.record).await?;
+        let node = evictor.same_boot(self.record).await?;
         if !node.is_some_and(|node| matches!(node.taint, Taint::Absent | Taint::Lifted(_))) {
             return Ok(());
         }
         self.seen.clone_from(&terminating);
-        let deleted = agent.each_by(world.now() + STEP, terminating, async |pod| world.force_delete(pod).await).await;
+        let deleted = evictor.each_by(world.now() + STEP, terminating, async |pod| world.force_delete(pod).await).await;
 
         // Taint eviction reads pods from the same cache as the StatefulSet controller. So a replacement shows that it
         // has forgotten the old pod, and will not queue that name when the taint comes.
@@ -86,18 +86,18 @@ impl<'a, W: Base + NodeApi + LeaseApi + PodApi> Evictions<'a, W> {
             self.poll(pod, |it| it == Presence::Replaced).await;
             Ok(())
         };
-        agent.each_by(world.now() + REPLACED_WITHIN, deleted, replaced).await;
+        evictor.each_by(world.now() + REPLACED_WITHIN, deleted, replaced).await;
         Ok(())
     }
 
     /// Marks and deletes the pods that were listed under the taint. Kubernetes' head start ends at `deadline`. Returns
     /// why deletions failed, by the pod's UID.
     pub async fn under_the_taint(&mut self, node: &Node, pods: &[Pod], deadline: Time) -> BTreeMap<String, Arc<str>> {
-        let (agent, world) = (self.agent, &self.agent.world);
+        let (evictor, world) = (self.evictor, self.evictor.world);
         self.seen.extend_from_slice(pods);
         let statuses_by = world.now() + STEP;
         if pods.iter().any(|pod| pod.missing_mark().is_some()) {
-            agent.by(statuses_by, self.request_access(node)).await;
+            evictor.by(statuses_by, self.request_access(node)).await;
         }
         let mut pods = pods.to_vec();
         pods.sort_by_key(Pod::urgency);
@@ -110,7 +110,7 @@ impl<'a, W: Base + NodeApi + LeaseApi + PodApi> Evictions<'a, W> {
 
         // Neither a status that cannot be written, nor another pod that cannot be deleted, may keep a pod.
         let mark_by = async |until: Time, pod: &Pod, mark: Option<Mark>| match mark {
-            Some(mark) => agent.by(until, self.mark(pod, mark)).await.is_some_and(|marked| marked.is_ok()),
+            Some(mark) => evictor.by(until, self.mark(pod, mark)).await.is_some_and(|marked| marked.is_ok()),
             None => true,
         };
         let delete = async |pod: &Pod| {
@@ -126,9 +126,9 @@ impl<'a, W: Base + NodeApi + LeaseApi + PodApi> Evictions<'a, W> {
         let after_kubernetes = stream::iter(pods.iter().filter(|pod| waits(pod))).map(async |pod| {
             // The `deletionTimestamp` may be from rule 8f, and then says nothing of Kubernetes.
             if pod.terminating && pod.goes_before_the_taint() {
-                agent.by(deadline, self.poll(pod, |it| matches!(it, Presence::Gone | Presence::Replaced))).await;
+                evictor.by(deadline, self.poll(pod, |it| matches!(it, Presence::Gone | Presence::Replaced))).await;
             } else if !pod.force_deleted {
-                agent.by(deadline, self.poll(pod, |it| it != Presence::Present)).await;
+                evictor.by(deadline, self.poll(pod, |it| it != Presence::Present)).await;
             }
             mark_by(world.now() + STEP, pod, pod.missing_mark().filter(|mark| *mark == Mark::Failed)).await;
             delete(pod).await
@@ -149,31 +149,31 @@ impl<'a, W: Base + NodeApi + LeaseApi + PodApi> Evictions<'a, W> {
     }
 
     async fn request_access(&self, node: &Node) {
-        let world = &self.agent.world;
+        let world = self.evictor.world;
         let request = async || world.request_pod_access(node).await;
         // In a large cluster the first try takes longer than the lag, and is judged by the Nodes as they were before it.
         if self.granted.get().is_none()
-            && (request().await.is_ok() || self.agent.retry(world.now() + ADMISSION_LAG, request).await.is_ok())
+            && (request().await.is_ok() || self.evictor.retry(world.now() + ADMISSION_LAG, request).await.is_ok())
         {
             self.granted.set(Some(world.now() + ADMISSION_LAG));
         }
     }
 
     async fn mark(&self, pod: &Pod, mark: Mark) -> Api<Pod> {
-        let write = async || self.agent.world.mark_pod(pod, mark, &self.record.node, self.fence).await;
-        self.agent.retry(self.granted.get().unwrap_or_default(), write).await
+        let write = async || self.evictor.world.mark_pod(pod, mark, &self.record.node, self.fence).await;
+        self.evictor.retry(self.granted.get().unwrap_or_default(), write).await
     }
 
     async fn poll(&self, pod: &Pod, wanted: impl Fn(Presence) -> bool) {
         let mut pause = Backoff::default();
-        while !self.agent.world.presence(pod).await.is_ok_and(&wanted) {
-            self.agent.sleep(pause.next(POLL.0, POLL.1)).await;
+        while !self.evictor.world.presence(pod).await.is_ok_and(&wanted) {
+            self.evictor.world.sleep(pause.next(POLL.0, POLL.1)).await;
         }
     }
 }
 
-impl<W: Base> Agent<W> {
-    /// The result of `work`, unless `deadline` comes first. An agent that has stalled beyond it sends nothing more.
+impl<W: Clock> Evictor<'_, W> {
+    /// The result of `work`, unless `deadline` comes first. One that has stalled beyond it sends nothing more.
     async fn by<T>(&self, deadline: Time, work: impl Future<Output = T>) -> Option<T> {
         if self.world.now() >= deadline {
             return None;
@@ -196,7 +196,7 @@ impl<W: Base> Agent<W> {
         loop {
             match call().await {
                 Err(ApiFailure::Denied(_) | ApiFailure::Unknown(_)) if self.world.now() < until => {
-                    self.sleep(pause.next(POLL.0, POLL.1)).await
+                    self.world.sleep(pause.next(POLL.0, POLL.1)).await
                 }
                 result => return result,
             }

@@ -1,0 +1,209 @@
+//! Which nodes are up, and which are lost (rules 18 and 19).
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::world::Member;
+use crate::protocol::budget::KUBELET_STALL;
+use crate::protocol::ids::{NodeName, NodeUid, Version};
+use crate::protocol::node::Taint;
+use crate::protocol::record::{NodeMode, Record, State};
+use crate::protocol::time::Time;
+
+/// How late a renewal may be before its node no longer counts as up, and before the node can be lost. The second is
+/// longer, so that an outage shows before any of the nodes that it hides is lost.
+const OVERDUE: Duration = Duration::from_secs(2);
+const STALLED: Duration = Duration::from_secs(3);
+/// The longest time between two of the controller's successful rounds that is no outage.
+const LONGEST_GAP: Duration = Duration::from_secs(6);
+/// What a node gets to come back after an outage. Switches do not all boot at the same pace.
+const AFTER_OUTAGE: Duration = Duration::from_secs(120);
+/// What a node gets on which Belay was stopped in good order. It may be in a reboot, which takes a server minutes.
+const AFTER_STOP: Duration = Duration::from_secs(600);
+/// How far guardians' proof may be behind `D`: if too few of them answer for one, and if enough do.
+const PROOF_UNLIKELY: Duration = Duration::from_secs(5);
+const PROOF_LIKELY: Duration = Duration::from_secs(60);
+/// How far a watch may be behind a guardian.
+const WATCH_LAG: Duration = Duration::from_secs(2);
+
+/// What one replica has seen of all nodes.
+pub(super) struct Liveness {
+    nodes: BTreeMap<NodeUid, Signs>,
+    /// When the last successful round of the election was sent.
+    contact: Option<Time>,
+    /// The last moment of the last outage. A replica's start counts as one.
+    outage: Time,
+    /// When it first saw the nodes.
+    began: Option<Time>,
+}
+
+/// One node's signs of life.
+struct Signs {
+    kubelet: Option<Version>,
+    /// The agent's Lease, as it last was while it was not `Fenced`.
+    lease: Option<Version>,
+    /// Since when both have been known.
+    since: Time,
+    /// They were seen to change then, as opposed to being seen for the first time.
+    changed: bool,
+    /// When the kubelet's was last seen to change.
+    renewed: Option<Time>,
+    /// The latest at which a guardian may have heard it.
+    heard: Time,
+    /// A guardian has answered the last query.
+    attested: bool,
+    /// Enough have answered one query for a proof of their own.
+    provable: bool,
+}
+
+/// Whether a node is there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Verdict {
+    /// It has renewed a Lease lately.
+    Alive,
+    /// It has not, and it is too early to say why.
+    Doubtful,
+    /// It is lost, and its `fencing/timeout` runs.
+    Waiting,
+    /// It may be switched off.
+    Lost,
+}
+
+impl Liveness {
+    pub fn new(now: Time) -> Self {
+        Self { nodes: BTreeMap::new(), contact: None, outage: now, began: None }
+    }
+
+    /// Notes a round of the election that was sent at `sent` and had succeeded by `now`.
+    pub fn note_contact(&mut self, sent: Time, now: Time) {
+        if !self.has_contact(now) {
+            self.outage = now;
+        }
+        self.contact = Some(sent);
+    }
+
+    pub fn has_contact(&self, now: Time) -> bool {
+        self.contact.is_some_and(|sent| now.since(sent) <= LONGEST_GAP)
+    }
+
+    /// Notes what the watches show. `host` is the replica's own node.
+    pub fn observe(&mut self, members: &[Member], host: &NodeName, now: Time) {
+        self.began.get_or_insert(now);
+        let mut old = std::mem::take(&mut self.nodes);
+        let signs = |member: &Member| {
+            let signs = match old.remove(&member.node.uid) {
+                Some(signs) if signs.are_current(member) => signs,
+                earlier => Signs::new(member, earlier, now),
+            };
+            (member.node.uid.clone(), signs)
+        };
+        self.nodes = members.iter().map(signs).collect();
+        if !self.has_witnesses(members, host, now) {
+            self.outage = now;
+        }
+    }
+
+    /// Rule 19. A control plane may reach its API server, and its own kind, while the whole network is down.
+    fn has_witnesses(&self, members: &[Member], host: &NodeName, now: Time) -> bool {
+        let known_down =
+            |member: &&Member| matches!(member.node.taint, Taint::Ours(_) | Taint::Foreign) && !self.is_up(member, now);
+        let mut witnesses: Vec<_> = members.iter().filter(|member| !known_down(member)).collect();
+        let workers = witnesses.iter().filter(|member| !member.node.control_plane).count();
+        witnesses.retain(|member| !member.node.control_plane || (workers < 2 && member.node.name != *host));
+        let up = witnesses.iter().filter(|member| self.is_up(member, now)).count();
+        up > 0 && up * 4 >= witnesses.len()
+    }
+
+    /// Notes the answers to a query that had all come by `now`.
+    pub fn note_silences(&mut self, record: &Record, silences: &[Duration], now: Time) {
+        let Some(signs) = self.nodes.get_mut(&record.uid) else { return };
+        let heard = silences.iter().min().map(|silence| now.before(*silence));
+        signs.heard = signs.heard.max(heard.unwrap_or_default());
+        signs.attested = heard.is_some();
+        signs.provable |= silences.len() >= record.guardians.attestations_needed();
+    }
+
+    /// Whether the node's kubelet has renewed its Lease lately.
+    pub fn is_up(&self, member: &Member, now: Time) -> bool {
+        let renewed = self.nodes.get(&member.node.uid).and_then(|signs| signs.renewed);
+        renewed.is_some_and(|at| now < at + member.renewal + OVERDUE)
+    }
+
+    /// Whether it has watched for long enough to know if this node is up.
+    pub fn knows(&self, member: &Member, now: Time) -> bool {
+        self.began.is_some_and(|began| now >= began + member.renewal + OVERDUE)
+    }
+
+    /// Whether the node has renewed a Lease more than one renewal after `time`, which rules out one that was on its way.
+    pub fn has_outlived(&self, member: &Member, time: Time) -> bool {
+        self.nodes.get(&member.node.uid).is_some_and(|it| it.changed && it.since > time + member.renewal + STALLED)
+    }
+
+    /// Whether neither the API server nor a guardian has heard the node for a renewal, and for its profile's `D`.
+    /// `member` was read no earlier than `now`.
+    pub fn is_silent(&self, member: &Member, record: &Record, now: Time) -> bool {
+        let span = (member.renewal + STALLED).max(record.timing.fence_delay());
+        self.nodes.get(&member.node.uid).is_some_and(|signs| signs.are_current(member) && now >= signs.last() + span)
+    }
+
+    /// Rule 18. `member` was read no earlier than `now`.
+    pub fn verdict(&self, member: &Member, timeout: Duration, now: Time) -> Verdict {
+        let Some(signs) = self.nodes.get(&member.node.uid) else { return Verdict::Doubtful };
+        if !signs.are_current(member) || (signs.changed && now < signs.since + member.renewal + OVERDUE) {
+            return Verdict::Alive;
+        }
+        let lost = |record: &Record| {
+            let at = self.lost_at(signs, record)?.max(signs.last() + member.renewal + STALLED);
+            let verdict = if now >= at + timeout { Verdict::Lost } else { Verdict::Waiting };
+            (now >= at && member.kubelet.is_some()).then_some(verdict)
+        };
+        member.record().and_then(lost).unwrap_or(Verdict::Doubtful)
+    }
+
+    fn lost_at(&self, signs: &Signs, record: &Record) -> Option<Time> {
+        let delay = record.timing.fence_delay();
+        let mut wait = match record.mode()? {
+            // Its guardians report what they would have done.
+            NodeMode::Observing if signs.provable => return None,
+            NodeMode::Armed if signs.provable => delay * 2 + PROOF_LIKELY,
+            NodeMode::Armed => delay + PROOF_UNLIKELY,
+            NodeMode::Observing | NodeMode::Unarmed => delay,
+        };
+        // Guardians that had lost it earlier may only have UDP blocked, and then the Leases are all that is known.
+        if !(signs.attested && signs.heard + WATCH_LAG >= signs.since) {
+            wait = wait.max(KUBELET_STALL);
+        }
+        if record.is_stopped() {
+            wait = wait.max(AFTER_STOP);
+        }
+        let seen_since_outage = signs.changed && signs.since > self.outage;
+        Some((signs.last() + wait).max(if seen_since_outage { Time(0) } else { self.outage + AFTER_OUTAGE }))
+    }
+}
+
+impl Signs {
+    fn new(member: &Member, earlier: Option<Self>, now: Time) -> Self {
+        let renewed = |old: &Self| if old.kubelet == member.kubelet { old.renewed } else { Some(now) };
+        Self {
+            kubelet: member.kubelet.clone(),
+            lease: member.lease.as_ref().map(|lease| lease.version.clone()),
+            since: now,
+            changed: earlier.is_some(),
+            renewed: earlier.as_ref().and_then(renewed),
+            heard: Time(0),
+            attested: false,
+            provable: false,
+        }
+    }
+
+    /// Whether `member` shows no sign of life beyond these.
+    fn are_current(&self, member: &Member) -> bool {
+        let by_others = member.record().is_some_and(|record| record.state == State::Fenced);
+        let lease = member.lease.as_ref().map(|lease| &lease.version);
+        self.kubelet == member.kubelet && (by_others || self.lease.as_ref() == lease)
+    }
+
+    fn last(&self) -> Time {
+        self.since.max(self.heard)
+    }
+}

@@ -1,0 +1,183 @@
+//! Making, starting, stopping and repeating a fence's Job, until one has succeeded (rules 20 to 23).
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::cause::Cause;
+use super::{Memory, Turn};
+use crate::protocol::agent::API_DEADLINE;
+use crate::protocol::event::EventReason;
+use crate::protocol::failover::Next;
+use crate::protocol::ids::NodeName;
+use crate::protocol::message::FenceReason;
+use crate::protocol::power::plan::{Plan, Template};
+use crate::protocol::power::status::{JobId, Phase, PowerFence};
+use crate::protocol::power::world::{Job, JobOrder, JobState, Jobs, PowerWorld};
+use crate::protocol::record::{Fence, Record, State};
+use crate::protocol::world::{Api, ApiFailure};
+
+/// The name under which the controller makes proofs.
+pub(super) const PROVER: &str = "belay-power";
+/// The pause after the first failed Job, and the longest.
+const BACK_OFF: (Duration, Duration) = (Duration::from_secs(5), Duration::from_secs(300));
+
+impl<W: PowerWorld> Turn<'_, W> {
+    pub(super) async fn towards_the_fence(
+        &self,
+        fence: &PowerFence,
+        latest: Option<&Job>,
+        jobs: &Jobs,
+        memory: &mut Memory,
+    ) -> Api<Next> {
+        let cause = self.cause(fence);
+        let Some(job) = latest else {
+            return match fence.phase {
+                Phase::Running => self.note_failure(fence, cause, "its Job was deleted".into()).await,
+                _ => self.between_attempts(fence, cause, jobs, memory).await,
+            };
+        };
+        match (&job.state, cause) {
+            (JobState::Succeeded, _) if fence.phase == Phase::Running => self.note_success(fence, job, memory).await,
+            (JobState::Suspended, Cause::Lost | Cause::Requested) => {
+                self.world.start_job(job).await?;
+                let why = if fence.requested { "an operator has asked for it" } else { "the node is lost" };
+                let message = format!("Job {} is to switch the machine off, because {why}", job.name);
+                self.announce(EventReason::PowerStarted, job.version.uid.to_string(), message);
+                Ok(Next::Later)
+            }
+            (JobState::Suspended, Cause::Unsure) => Ok(Next::Later),
+            (JobState::Suspended, Cause::Gone(_)) => self.world.delete_job(job).await.map(|()| Next::Now),
+            (JobState::Running(_), Cause::Gone(_)) => self.world.stop_job(job).await.map(|()| Next::Later),
+            (JobState::Running(doing), _) => {
+                let message = format!("attempt {}: Job {} {doing}", fence.attempts, job.name);
+                self.publish(Some(PowerFence { message, ..fence.clone() })).await.map(|_| Next::Later)
+            }
+            (JobState::Failed(why), _) if fence.phase == Phase::Running => {
+                self.note_failure(fence, cause, format!("Job {} {why}", job.name)).await
+            }
+            (JobState::Failed(_) | JobState::Succeeded, _) => self.between_attempts(fence, cause, jobs, memory).await,
+        }
+    }
+
+    async fn note_failure(&self, fence: &PowerFence, cause: Cause, what: String) -> Api<Next> {
+        let (reason, message) = match cause {
+            Cause::Gone(why) => (EventReason::PowerCancelled, format!("the node is not to be switched off: {why}")),
+            _ => {
+                let (attempt, pause) = (fence.attempts, back_off(fence));
+                let sequel =
+                    format!("The node is not tainted, and if it is lost there is another attempt in {pause:?}");
+                (EventReason::PowerFailed, format!("attempt {attempt} has failed: {what}. {sequel}"))
+            }
+        };
+        self.enter(fence.clone(), Phase::Failing, reason, message).await
+    }
+
+    async fn between_attempts(&self, fence: &PowerFence, cause: Cause, jobs: &Jobs, memory: &mut Memory) -> Api<Next> {
+        let ended = memory.ended_at(fence, self.now);
+        // Rule 22.
+        if fence.job.is_some() && jobs.have_ended() {
+            return self.publish(Some(PowerFence { job: None, ..fence.clone() })).await;
+        }
+        let cause = match cause {
+            Cause::Lost if fence.attempts > 0 && self.now < ended + back_off(fence) => return Ok(Next::Later),
+            Cause::Lost if !self.has_pods_to_fail_over().await? => Cause::Gone("it has no pod to fail over"),
+            cause => cause,
+        };
+        match cause {
+            Cause::Lost | Cause::Requested => self.attempt(fence, cause == Cause::Requested).await,
+            Cause::Gone(_) if fence.attempts == 0 => self.publish(None).await,
+            // Rule 20: a Job that failed may have switched the machine off all the same.
+            Cause::Gone(_) if fence.job.is_none() && self.is_back(fence, ended) => self.publish(None).await,
+            Cause::Gone(_) | Cause::Unsure => self.publish(Some(fence.clone())).await,
+        }
+    }
+
+    async fn attempt(&self, fence: &PowerFence, requested: bool) -> Api<Next> {
+        let refuse = async |why| self.enter(fence.clone(), Phase::Refused, EventReason::PowerRefused, why).await;
+        let plan = match &self.plan {
+            Some(Ok(plan)) if self.controller.liveness.borrow().knows(self.member, self.now) => plan,
+            Some(Err(why)) => return refuse(why.message.clone()).await,
+            _ => return Ok(Next::Later),
+        };
+        if let Err(why) = self.controller.take_slot(self.node, fence).await? {
+            return refuse(why).await;
+        }
+        match self.create_job(fence, plan, None).await? {
+            Ok(job) => {
+                let attempts = fence.attempts + 1;
+                let message = format!("attempt {attempts}: Job {} is being started", job.name);
+                let (phase, job, fails_over) = (Phase::Running, Some(job), plan.fails_over());
+                self.publish(Some(PowerFence { phase, message, attempts, job, requested, fails_over, ..fence.clone() }))
+                    .await
+            }
+            Err(why) => refuse(why).await,
+        }
+    }
+
+    /// Creates a suspended Job that can run only on another node that is up, or says why there can be none.
+    pub(super) async fn create_job(
+        &self,
+        fence: &PowerFence,
+        plan: &Plan,
+        hook: Option<&Template>,
+    ) -> Api<Result<JobId, String>> {
+        let (avoid, nodes): (Vec<NodeName>, _) = {
+            let (members, liveness) = (self.controller.members.borrow(), self.controller.liveness.borrow());
+            let unfit = members.values().filter(|it| {
+                it.node.name == self.node.name || it.node.power.marks.held || !liveness.is_up(it, self.world.now())
+            });
+            (unfit.map(|member| member.node.name.clone()).collect(), members.len())
+        };
+        let template = hook.unwrap_or(&plan.template);
+        if let Some(host) = template.node_name.as_ref().filter(|host| avoid.contains(host)) {
+            return Ok(Err(format!("PodTemplate {} binds its pod to {host}, which is not up", template.name)));
+        }
+        if avoid.len() >= nodes {
+            return Ok(Err("no other node is up to run the Job".into()));
+        }
+        match self.world.create_job(JobOrder { node: self.node, fence, plan, hook, avoid }).await {
+            Err(ApiFailure::Denied(why)) => Ok(Err(why.to_string())),
+            created => created.map(Ok),
+        }
+    }
+
+    /// Rule 23. The Job is the proof, but a wrong `fencing/id` makes one succeed for another machine.
+    async fn note_success(&self, fence: &PowerFence, job: &Job, memory: &mut Memory) -> Api<Next> {
+        let ended = memory.ended_at(fence, self.world.now());
+        let unproven = self.member.lease.as_ref().zip(self.member.record()).filter(|(_, record)| {
+            fence.fails_over && record.boot == fence.boot && record.state != State::Fenced && self.node.is_still(record)
+        });
+        let Some((lease, record)) = unproven else {
+            let mut message = format!("Job {} has switched the machine off", job.name);
+            message.extend((!fence.fails_over).then_some("; with fencing/mode=none, its pods are left as they are"));
+            return self.enter(fence.clone(), Phase::Off, EventReason::SwitchedOff, message).await;
+        };
+        if self.controller.liveness.borrow().has_outlived(self.member, ended) {
+            let message = format!(
+                "Job {} has succeeded, yet the node runs on, so it is not tainted; check its fencing/id, and whether \
+                 another machine was switched off",
+                job.name
+            );
+            return self.enter(fence.clone(), Phase::Failing, EventReason::PowerFailed, message).await;
+        }
+        if !self.controller.liveness.borrow().is_silent(self.member, record, self.now) {
+            return Ok(Next::Later);
+        }
+        let proof = Fence {
+            boot: record.boot.clone(),
+            at: humantime::format_rfc3339_millis(self.world.wall_clock()).to_string(),
+            requested: fence.requested.then_some(FenceReason::Operator),
+            prover: PROVER.into(),
+            attested: Vec::new(),
+            job: Some(job.name.clone()),
+            outcome: None,
+            remaining: None,
+        };
+        let fenced = Record { state: State::Fenced, fence: Some(Arc::new(proof)), ..record.successor() };
+        self.world.write_lease(Some(lease), fenced, API_DEADLINE).await.map(|_| Next::Now)
+    }
+}
+
+fn back_off(fence: &PowerFence) -> Duration {
+    BACK_OFF.0.saturating_mul(2u32.saturating_pow(fence.attempts.saturating_sub(1))).min(BACK_OFF.1)
+}

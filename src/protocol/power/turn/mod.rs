@@ -1,0 +1,150 @@
+//! One step of one node's fence.
+//!
+//! ```text
+//! (none) ─► Pending ─► Running ─► Off ─► (none), once the node is back
+//!            ▲  ▼       ▲   ▼
+//!           Refused ───►┴ Failing
+//! ```
+//!
+//! A fence that has lost its cause ends from any phase, once its Jobs have.
+
+mod attempt;
+mod cause;
+mod sequel;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Controller;
+use super::liveness::Verdict;
+use super::plan::{self, Plan};
+use super::status::{Marks, Phase, PowerFence, PowerStatus};
+use super::world::{Job, JobState, Jobs, Member, PowerWorld};
+use crate::protocol::VERSION;
+use crate::protocol::event::{EventReason, FenceEvent};
+use crate::protocol::failover::{Failover, Next};
+use crate::protocol::node::{Mode, Node};
+use crate::protocol::record::Why;
+use crate::protocol::time::Time;
+use crate::protocol::world::Api;
+
+/// One node at one moment.
+pub(super) struct Turn<'a, W> {
+    controller: &'a Controller<W>,
+    world: &'a W,
+    member: &'a Member,
+    node: &'a Node,
+    /// `None` if the node has not opted in.
+    plan: Option<Result<Plan, Why>>,
+    pub verdict: Verdict,
+    /// No later than `member` was read.
+    now: Time,
+}
+
+/// What a leader remembers of one node. One that has forgotten it only waits longer.
+#[derive(Default)]
+pub(super) struct Memory {
+    /// The attempt whose end it has seen, by its fence's ID and its number, and when.
+    ended: Option<((Arc<str>, u32), Time)>,
+    failover: Option<Failover>,
+}
+
+impl Memory {
+    /// When the fence's latest attempt was first seen to have ended.
+    fn ended_at(&mut self, fence: &PowerFence, now: Time) -> Time {
+        let attempt = (fence.id.clone(), fence.attempts);
+        self.ended.take_if(|(known, _)| *known != attempt);
+        self.ended.get_or_insert((attempt, now)).1
+    }
+}
+
+impl<'a, W: PowerWorld> Turn<'a, W> {
+    pub fn new(controller: &'a Controller<W>, member: &'a Member, now: Time) -> Self {
+        let (world, node) = (&controller.world, &*member.node);
+        let plan = Plan::of(node, world.template(plan::template_name(node)));
+        let timeout = plan.iter().flatten().next().map_or(Duration::ZERO, |plan| plan.timeout);
+        let verdict = controller.liveness.borrow().verdict(member, timeout, now);
+        Self { controller, world, member, node, plan, verdict, now }
+    }
+
+    /// Whether it matters what the node's guardians hear.
+    pub fn is_suspect(&self) -> bool {
+        self.verdict != Verdict::Alive && self.target().is_ok()
+    }
+
+    /// Whether there is more to do than to keep the node's status true.
+    pub fn has_work(&self) -> bool {
+        let power = &self.node.power;
+        let wanted = self.target().is_ok() && (self.verdict >= Verdict::Waiting || self.is_requested());
+        wanted || power.fence().is_some() || power.marks.held
+    }
+
+    /// Makes one change, if one is due. [`Next::Done`] says that none will be for a while.
+    pub async fn step(&self, jobs: &Jobs, memory: &mut Memory) -> Api<Next> {
+        let fence = self.node.power.fence();
+        let latest = fence.and_then(|fence| jobs.find(fence.job.as_ref()?));
+        // Rule 21: a leader made it, and did not get it onto the Node.
+        let is_stray =
+            |job: &&Job| job.state == JobState::Suspended && latest.is_none_or(|it| it.version != job.version);
+        if let Some(stray) = jobs.jobs.iter().find(is_stray) {
+            return self.world.delete_job(stray).await.map(|()| Next::Now);
+        }
+        match fence {
+            Some(fence) if fence.phase == Phase::Off => self.after_the_fence(fence, latest, jobs, memory).await,
+            Some(fence) => self.towards_the_fence(fence, latest, jobs, memory).await,
+            // Someone has removed the status.
+            None if !jobs.have_ended() => Ok(Next::Later),
+            None if self.node.power.marks.held => self.publish(None).await,
+            None => self.open().await,
+        }
+    }
+
+    /// The marks of the Node, if it had this fence.
+    pub fn marks(&self, fence: Option<PowerFence>) -> Marks {
+        let (old, phase) = (&self.node.power.marks, fence.as_ref().map(|fence| fence.phase));
+        // Beside observe mode, kube-fencing may still be at work. Otherwise it left that state, and will not remove it.
+        let acts = self.target().is_ok_and(|record| record.mode_setting != Some(Mode::Observe));
+        let is_spent = self.node.power.fence().is_some() || (acts && self.verdict == Verdict::Alive);
+        let state = phase.map(|phase| phase.state().into()).or_else(|| old.state.clone().filter(|_| !is_spent));
+        // A request is good for one attempt.
+        let was = self.node.power.fence().map(|fence| fence.phase);
+        let served = phase > Some(Phase::Running) && was != phase;
+        let request = old.request.clone().filter(|_| acts && self.is_requested() && !served);
+        let held = fence.as_ref().is_some_and(|fence| fence.job.is_some());
+        let plan = self.plan.as_ref().and_then(|plan| plan.as_ref().ok());
+        let hook = plan.and_then(|plan| plan.after_hook.as_deref());
+        let status = (self.plan.is_some() || fence.is_some()).then(|| PowerStatus {
+            version: VERSION,
+            template: plan::template_name(self.node).into(),
+            problem: self.plan.clone().and_then(Result::err),
+            warning: hook.filter(|name| self.world.template(name).is_none()).map(plan::missing),
+            fails_over: plan.is_some_and(Plan::fails_over),
+            fence,
+        });
+        Marks { status: status.map(Arc::new), state, request, held }
+    }
+
+    /// Gives the Node this fence, unless it has it.
+    pub async fn publish(&self, fence: Option<PowerFence>) -> Api<Next> {
+        let marks = self.marks(fence);
+        if marks == self.node.power.marks {
+            return Ok(Next::Done);
+        }
+        self.world.mark_node(self.node, &marks).await.map(|()| Next::Now)
+    }
+
+    /// Moves the fence to a phase, and tells operators if that is news.
+    async fn enter(&self, fence: PowerFence, phase: Phase, reason: EventReason, message: String) -> Api<Next> {
+        let occasion = format!("{}/{}", fence.id, fence.attempts);
+        let next = self.publish(Some(PowerFence { phase, message: message.clone(), ..fence })).await?;
+        if matches!(next, Next::Now) {
+            self.announce(reason, occasion, message);
+        }
+        Ok(next)
+    }
+
+    fn announce(&self, reason: EventReason, occasion: String, message: String) {
+        let (node, uid) = (self.node.name.clone(), self.node.uid.clone());
+        self.world.announce(FenceEvent { node, uid, reason, occasion, message });
+    }
+}

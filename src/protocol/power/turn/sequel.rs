@@ -1,0 +1,83 @@
+//! What follows a Job's success: the failover, the after-hook, and the node's return.
+
+use super::attempt::PROVER;
+use super::{Memory, Turn};
+use crate::protocol::event::EventReason;
+use crate::protocol::failover::{Evictor, Next};
+use crate::protocol::node::Taint;
+use crate::protocol::power::plan::missing;
+use crate::protocol::power::status::PowerFence;
+use crate::protocol::power::world::{Job, JobState, Jobs, PowerWorld};
+use crate::protocol::record::State;
+use crate::protocol::time::Time;
+use crate::protocol::world::Api;
+
+impl<W: PowerWorld> Turn<'_, W> {
+    pub(super) async fn after_the_fence(
+        &self,
+        fence: &PowerFence,
+        latest: Option<&Job>,
+        jobs: &Jobs,
+        memory: &mut Memory,
+    ) -> Api<Next> {
+        let ended = memory.ended_at(fence, self.now);
+        let proven = self.member.lease.as_ref().zip(self.member.record());
+        let proven = proven.filter(|(_, record)| record.state == State::Fenced && record.boot == fence.boot);
+        let mut pace = Next::Done;
+        // The node's guardians may be lost with it.
+        if let Some((lease, record)) = proven.filter(|(_, record)| record.needs_guardians()) {
+            let evictor = Evictor { world: self.world, name: &PROVER.into() };
+            match evictor.fail_over(lease, record, &mut memory.failover, async {}).await? {
+                // Pods that remain hold up neither the hook nor the end of the hold.
+                Next::Later if matches!(self.node.taint, Taint::Ours(_) | Taint::Foreign) => {
+                    pace = if memory.failover.as_ref().is_some_and(|it| it.held_up) { Next::Done } else { Next::Later }
+                }
+                _ => return Ok(Next::Now),
+            }
+        }
+        if !fence.hooked {
+            return self.create_hook(fence).await;
+        }
+        match latest.map(|job| (job, &job.state)) {
+            Some((hook, JobState::Suspended)) => return self.world.start_job(hook).await.map(|()| Next::Later),
+            Some((_, JobState::Running(_))) => return Ok(Next::Later),
+            Some((hook, JobState::Failed(why))) => {
+                self.announce(EventReason::HookFailed, fence.id.to_string(), format!("Job {} {why}", hook.name))
+            }
+            _ => {}
+        }
+        // Rule 22.
+        let job = fence.job.clone().filter(|_| !jobs.have_ended());
+        let is_over = job.is_none() && self.is_back(fence, ended);
+        match self.publish((!is_over).then(|| PowerFence { job, ..fence.clone() })).await? {
+            Next::Now => Ok(Next::Now),
+            _ => Ok(pace),
+        }
+    }
+
+    /// A hook may power the machine on or off too, so it is started like the fence's own Job, and under the same hold.
+    async fn create_hook(&self, fence: &PowerFence) -> Api<Next> {
+        let mut job = fence.job.clone();
+        if let Some(Ok(plan)) = &self.plan
+            && let Some(name) = &plan.after_hook
+        {
+            let created = match self.world.template(name) {
+                _ if !self.controller.liveness.borrow().knows(self.member, self.now) => return Ok(Next::Later),
+                Some(hook) => self.create_job(fence, plan, Some(&hook)).await?,
+                None => Err(missing(name).message),
+            };
+            match created {
+                Ok(hook) => job = Some(hook),
+                Err(why) => self.announce(EventReason::HookFailed, fence.id.to_string(), why),
+            }
+        }
+        self.publish(Some(PowerFence { job, hooked: true, ..fence.clone() })).await
+    }
+
+    /// Whether the node is in service again, after a Job that had ended by `ended`.
+    pub(super) fn is_back(&self, fence: &PowerFence, ended: Time) -> bool {
+        let rebooted = self.node.kubelet_boot.as_ref() != Some(&fence.boot);
+        let runs_on = self.controller.liveness.borrow().has_outlived(self.member, ended);
+        (rebooted || runs_on) && !matches!(self.node.taint, Taint::Ours(_))
+    }
+}

@@ -42,6 +42,8 @@ rules:
   - {apiGroups: [""], resources: [events], verbs: [create]}
   # Fencing: a node rejoins only once its old volumes are detached.
   - {apiGroups: [storage.k8s.io], resources: [volumeattachments], verbs: [list]}
+  # `belay nodes` and `belay check`: whether a power controller leads, also while its namespace does not exist.
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [belay-power], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -85,22 +85,3 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: belay-power}
 subjects:
   - {kind: ServiceAccount, name: belay-power, namespace: belay-power}
----
-# `belay nodes` and `belay check` run with an agent's credentials too, and say whether the controller has a leader.
-apiVersion: rbac.authorization.k8s.io/v1
-kind: Role
-metadata:
-  name: belay-power-leader-reader
-  namespace: belay-power
-rules:
-  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [belay-power], verbs: [get]}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: RoleBinding
-metadata:
-  name: belay-power-leader-reader
-  namespace: belay-power
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: belay-power-leader-reader}
-subjects:
-  - {kind: ServiceAccount, name: belay, namespace: belay-system}
-  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "belay:agents"}

@@ -3,6 +3,7 @@
 mod addresses;
 mod isolation;
 mod planes;
+mod power;
 mod reach;
 mod watchdog;
 
@@ -15,11 +16,13 @@ use self::isolation::Role;
 use crate::cluster::Cluster;
 use crate::cluster::access::{Access, SERVICE_ACCOUNT};
 use crate::config::Config;
+use crate::fencing::power_cover::PowerController;
 use crate::keeper::HostPaths;
 use crate::keeper::control::Link;
 use crate::protocol::command::{Command, WatchdogState};
 use crate::protocol::control::Request;
 use crate::protocol::ids::listed;
+use crate::protocol::node::Node;
 use crate::text::first_few;
 
 /// The most items that one finding names.
@@ -50,7 +53,7 @@ pub struct Finding {
 }
 
 /// How bad a finding is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Level {
     /// All is well.
@@ -82,12 +85,11 @@ pub async fn run(config: &Config, options: Option<&NodeOptions>) -> Vec<Finding>
     let keeper = Link::new(&options.paths.keeper_dir).call(&Request::Command(Command::Report)).await.ok();
     let held =
         keeper.as_ref().filter(|it| it.report.watchdog != WatchdogState::Idle).and_then(|it| it.report.params.as_ref());
-    found.extend(watchdog::check(&config.fencing, &options.paths.host(), held.map(|params| &*params.device)));
-    let (has_keeper, mut role) = (keeper.is_some(), Role::default());
-    found.push(reach::port(config.fencing.port.get(), keeper.and_then(|it| it.listening.ok())));
+    let (has_keeper, mut role, mut own, watchdog_at) = (keeper.is_some(), Role::default(), None, found.len());
+    found.push(reach::port(config.fencing.port.get(), keeper.as_ref().and_then(|it| it.listening.clone().ok())));
     match Cluster::connect(options.kubeconfig.as_deref()).await {
         Ok(cluster) => {
-            if let Err(error) = in_cluster(config, options, &cluster, &mut role, &mut found).await {
+            if let Err(error) = in_cluster(config, options, &cluster, &mut role, &mut own, &mut found).await {
                 found.push(Finding::fail("cluster", error, "check the credentials, and the way to the API server"));
             }
         }
@@ -99,6 +101,12 @@ pub async fn run(config: &Config, options: Option<&NodeOptions>) -> Vec<Finding>
             found.push(Finding::warn("cluster", skipped, "pass --kubeconfig"));
         }
     }
+    let host = options.paths.host();
+    if let Some(finding) = own.and_then(|node| watchdog::not_needed(&config.fencing, &host, &node)) {
+        found.insert(watchdog_at, finding);
+        return found;
+    }
+    found.splice(watchdog_at..watchdog_at, watchdog::check(&config.fencing, &host, held.map(|it| &*it.device)));
     found.push(isolation::check(&config.fencing, &options.paths, has_keeper, role));
     found
 }
@@ -108,6 +116,7 @@ async fn in_cluster(
     options: &NodeOptions,
     cluster: &Cluster,
     role: &mut Role,
+    own_node: &mut Option<Node>,
     found: &mut Vec<Finding>,
 ) -> anyhow::Result<()> {
     role.api_is_local = cluster.is_on_this_node();
@@ -116,6 +125,10 @@ async fn in_cluster(
     let own: Vec<_> = crate::sys::host::networks().iter().map(|(_, network)| network.addr()).collect();
     let here = members.iter().position(|it| it.node.addresses.iter().any(|ip| own.contains(ip)));
     role.control_plane = here.map(|here| members[here].node.control_plane);
+    *own_node = here.map(|here| members[here].node.clone());
+    if let Some(controller) = PowerController::find_for(cluster, &members).await {
+        found.extend(power::check(config.fencing.mode, &members, controller));
+    }
     found.extend(addresses::check(config, &members, &cluster.api_service_ips().await?));
     found.extend(reach::others(&config.fencing, cluster, &members, here, options.limit).await);
     found.extend(isolation::webhooks(&config.fencing, cluster).await);

@@ -2,9 +2,11 @@
 
 use super::{Finding, Level};
 use crate::config::{FencingConfig, Mode};
+use crate::fencing::power_cover::template;
 use crate::keeper::countdown::Countdown;
 use crate::keeper::device;
-use crate::protocol::command::WatchdogFaultKind;
+use crate::protocol::command::{WatchdogFault, WatchdogFaultKind};
+use crate::protocol::node::Node;
 use crate::protocol::time::Timing;
 use crate::sys::host::{Host, can_reset};
 use crate::sys::machine::is_virtual;
@@ -12,6 +14,21 @@ use crate::sys::watchdog::Facts;
 
 const CHECK: &str = "watchdog";
 const CONSENT: &str = "to accept that, give the Node the annotation or label fencing/mode=taint";
+
+/// Says why, if this node leaves its fencing to the power controller (rule 24).
+pub(super) fn not_needed(fencing: &FencingConfig, host: &Host, node: &Node) -> Option<Finding> {
+    let is_missing = |fault: WatchdogFault| fault.kind == WatchdogFaultKind::Missing;
+    let cause = match node.mode.as_deref() {
+        _ if is_virtual(host) && template(node).is_some() => "is a virtual machine with a power template".into(),
+        _ if !node.power.is_covered() => return None,
+        Some(mode) if mode != "taint" => format!("has fencing/mode={mode}"),
+        _ if fencing.watchdog_module.is_none() && device::inspect(host, &fencing.watchdog).is_err_and(is_missing) => {
+            format!("has no {}", fencing.watchdog.display())
+        }
+        _ => return None,
+    };
+    Some(Finding::ok(CHECK, format!("none is needed: this node {cause}, so it is fenced only by power")))
+}
 
 /// `held` is the device that this node's keeper holds.
 pub(super) fn check(fencing: &FencingConfig, host: &Host, held: Option<&str>) -> Vec<Finding> {
@@ -132,6 +149,18 @@ mod tests {
         let host = Host::at(root.path().into());
         assert!(is_same(&host, "/dev/watchdog", "/dev/watchdog0") && is_same(&host, "/chipset", "/dev/watchdog1"));
         assert!(!is_same(&host, "/dev/watchdog", "/dev/watchdog1"));
+    }
+
+    #[test]
+    fn a_node_needs_no_watchdog_only_while_power_covers_it() {
+        let root = tempfile::tempdir().unwrap();
+        let excuse = |status| {
+            let node = crate::fencing::fleet::tests::powered("a", status).node;
+            not_needed(&crate::config::Config::default().fencing, &Host::at(root.path().into()), &node)
+        };
+        assert_eq!(excuse(serde_json::Value::Null).unwrap().level, Level::Ok);
+        let unfit = excuse(serde_json::json!({"problem": {"reason": "TemplateMissing", "message": ""}}));
+        assert!(unfit.is_none());
     }
 
     #[test]

@@ -16,8 +16,8 @@ const LONGEST: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(clap::Args)]
 #[command(after_help = "\
-A disarmed node is not sealed, reset or failed over. It arms again by itself when the time is up.
-A later call replaces the time.
+A disarmed node is not sealed, reset, switched off or failed over. It arms again by itself when the time
+is up. A later call replaces the time.
 
 Examples:
   belay disarm --for 30m         Before work on a switch
@@ -26,7 +26,7 @@ Examples:
 
 Exit codes:
   0  Each node is disarmed, and the work can start
-  1  A node may still be armed, or the command failed
+  1  A node may still be armed or be switched off, or the command failed
   2  The command line is wrong")]
 pub struct Args {
     /// The nodes to disarm [default: all]

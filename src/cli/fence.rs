@@ -1,4 +1,4 @@
-//! `belay fence`: an operator's request that a node reset itself.
+//! `belay fence`: an operator's request that a node reset itself, or be switched off.
 
 use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
@@ -7,23 +7,26 @@ use std::time::Duration;
 
 use anyhow::ensure;
 
-use super::output::print;
+use super::output::{print, printable};
 use crate::cluster::Cluster;
 use crate::fencing::operator::{LocalTarget, RemoteTarget};
+use crate::fencing::power_request::PowerTarget;
 use crate::protocol::ids::NodeName;
 use crate::protocol::operator_request::OperatorRequest;
 use crate::protocol::record::Outcome;
 
 #[derive(clap::Args)]
-#[command(after_help = "The node must be armed. Its pods are killed without notice, and it resets. \
-                        A guardian must grant the request, within fencing.budget.")]
+#[command(after_help = "\
+The node's pods are killed without notice.
+An armed node whose agent is up resets itself. A guardian must grant the request, within fencing.budget.
+Any other node needs a power template, and must be named. The power controller switches it off, within its own budget.")]
 pub struct Args {
     /// The node to fence through the API server [default: this one, as root]
     node: Option<String>,
     /// Do not ask for confirmation
     #[arg(long, short)]
     yes: bool,
-    /// Withdraw the request if it is not granted within this time; at most 1m
+    /// Withdraw the request if it is not granted, or no Job has started, within this time; at most 1m
     #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = humantime::parse_duration)]
     timeout: Duration,
     /// Credentials for the API server
@@ -49,15 +52,19 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
 
 async fn on_this_node(args: &Args) -> anyhow::Result<()> {
     let target = LocalTarget::find(&args.keeper_dir).await?;
-    confirm(args, &target.name)?;
+    confirm(args, &target.name, &resets(&target.name))?;
     target.fence(args.timeout).await?;
     print(&format!("granted: {} resets within {:?}", target.name, target.resets_within))?;
     Ok(())
 }
 
 async fn through_the_api(args: &Args, name: NodeName) -> anyhow::Result<()> {
-    let target = RemoteTarget::find(Cluster::connect(args.kubeconfig.as_deref()).await?, &name).await?;
-    confirm(args, &name)?;
+    let cluster = Cluster::connect(args.kubeconfig.as_deref()).await?;
+    if let Some(target) = PowerTarget::find(&cluster, &name).await? {
+        return by_power(args, name, target).await;
+    }
+    let target = RemoteTarget::find(cluster, &name).await?;
+    confirm(args, &name, &resets(&name))?;
     let granted = target.fence(args.timeout).await?;
     print(&format!("granted: {name} resets within {:?}", granted.resets_within()))?;
     match granted.outcome().await? {
@@ -67,15 +74,35 @@ async fn through_the_api(args: &Args, name: NodeName) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn confirm(args: &Args, node: &NodeName) -> anyhow::Result<()> {
+async fn by_power(args: &Args, name: NodeName, target: PowerTarget) -> anyhow::Result<()> {
+    let pods = if target.fails_over { "" } else { ", which are not failed over (fencing/mode=none)" };
+    let effect =
+        format!("switches the machine {name} off with PodTemplate {}, and kills its pods{pods}", target.template);
+    confirm(args, &name, &printable(&effect))?;
+    // A terminal that is gone must not leave the request standing.
+    let granted = target.fence(args.timeout, |step| drop(print(&printable(step)))).await;
+    let Some(granted) = granted.map_err(|error| anyhow::anyhow!(printable(&format!("{error:#}"))))? else {
+        return Ok(());
+    };
+    match granted.outcome().await? {
+        Outcome::FailedOver => print(&format!("{name} is tainted, and its pods are deleted")),
+        Outcome::Superseded => print(&format!("{name} has booted again")),
+    }
+}
+
+fn resets(node: &NodeName) -> String {
+    format!("resets {node} at once and kills its pods")
+}
+
+fn confirm(args: &Args, node: &NodeName, effect: &str) -> anyhow::Result<()> {
     if args.yes {
         return Ok(());
     }
     ensure!(
         std::io::stdin().is_terminal(),
-        "fencing {node} needs a confirmation; run this in a terminal, or pass --yes"
+        "fencing {node} needs a confirmation, because it {effect}; run this in a terminal, or pass --yes"
     );
-    eprint!("This resets {node} at once and kills its pods. Type the node's name to go on: ");
+    eprint!("This {effect}. Type the node's name to go on: ");
     std::io::stderr().flush()?;
     let mut answer = String::new();
     std::io::stdin().read_line(&mut answer)?;

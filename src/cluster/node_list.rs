@@ -5,12 +5,15 @@ use std::net::IpAddr;
 use std::time::{Duration, SystemTime};
 
 use ipnet::IpNet;
+use k8s_openapi::api::coordination::v1 as coordination;
 use k8s_openapi::api::core::v1 as core;
 use kube::{Api, ResourceExt};
 
 use super::conditions::Condition;
 use super::pages::Paging;
-use super::{ApiError, Cluster, leases, nodes};
+use super::power_marks::POWER_NAMESPACE;
+use super::{ApiError, Cluster, leases, nodes, optional};
+use crate::protocol::ids::NodeName;
 use crate::protocol::node::Node;
 use crate::protocol::record::Lease;
 
@@ -36,8 +39,7 @@ impl Cluster {
     pub async fn node_list(&self) -> Result<Vec<ListedNode>, ApiError> {
         let mut members = self.pages("Nodes", self.nodes(), PAGING, |node| Some(member(node))).await?;
         let leases = self.pages("Leases", self.leases(), PAGING, |lease| {
-            let renewed = lease.spec.as_ref().and_then(|spec| Some(SystemTime::from(spec.renew_time.as_ref()?.0)));
-            Some((lease.name_any(), (Some(leases::from_k8s(&lease)), renewed)))
+            Some((lease.name_any(), (Some(leases::from_k8s(&lease)), renewed(&lease))))
         });
         let mut leases = BTreeMap::from_iter(leases.await?);
         for member in &mut members {
@@ -47,6 +49,21 @@ impl Cluster {
         Ok(members)
     }
 
+    /// One node, as [`Cluster::node_list`] would give it.
+    pub async fn listed_node(&self, name: &NodeName) -> Result<Option<ListedNode>, ApiError> {
+        let Some(node) = self.get_node(name.as_str()).await? else { return Ok(None) };
+        let lease = optional(self.call(format!("read Lease {name}"), self.leases().get(name.as_str())).await)?;
+        let (renewed, lease) = (lease.as_ref().and_then(renewed), lease.as_ref().map(leases::from_k8s));
+        Ok(Some(ListedNode { lease, renewed, ..member(node) }))
+    }
+
+    /// When the leader of the power controller last renewed its Lease, by its own clock.
+    pub async fn power_leader_renewed(&self) -> Result<Option<SystemTime>, ApiError> {
+        let api = Api::namespaced(self.client(), POWER_NAMESPACE);
+        let lease = optional(self.call("read the Lease of the power controller".into(), api.get("belay-power")).await)?;
+        Ok(lease.as_ref().and_then(renewed))
+    }
+
     /// The addresses of the Service `kubernetes`, which lie in the cluster's Service ranges.
     pub async fn api_service_ips(&self) -> Result<Vec<IpAddr>, ApiError> {
         let api = Api::<core::Service>::namespaced(self.client(), "default");
@@ -54,6 +71,10 @@ impl Cluster {
         let ips = service.spec.and_then(|spec| spec.cluster_ips).unwrap_or_default();
         Ok(ips.iter().filter_map(|ip| ip.parse().ok()).collect())
     }
+}
+
+fn renewed(lease: &coordination::Lease) -> Option<SystemTime> {
+    Some(lease.spec.as_ref()?.renew_time.as_ref()?.0.into())
 }
 
 fn member(node: core::Node) -> ListedNode {

@@ -7,9 +7,11 @@ use std::time::{Duration, SystemTime};
 
 use serde::Serialize;
 
+use super::power_cover::{PowerController, PowerRow};
 use crate::cluster::node_list::ListedNode;
 use crate::protocol::ids::listed;
 use crate::protocol::node::Taint;
+use crate::protocol::power::status::Phase;
 use crate::protocol::record::{Fence, NodeMode, Record, State, Why};
 use crate::protocol::seal::{IsolationAction, OnIsolation};
 use crate::protocol::unarmed::UnarmedReason;
@@ -19,11 +21,15 @@ const SILENT_AFTER: Duration = Duration::from_secs(35);
 
 /// The cluster, as `belay nodes -o json` prints it.
 #[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Fleet {
     /// The version of this format.
     pub version: u32,
     /// Every Node.
     pub nodes: Vec<Row>,
+    /// The power controller, if any node has a use for it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub power_controller: Option<PowerController>,
 }
 
 /// One node.
@@ -44,6 +50,9 @@ pub struct Row {
     pub guardians: Vec<GuardianRow>,
     /// How many of them make a proof.
     pub guardians_needed: usize,
+    /// Power fencing, if it has opted in or names a template.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub power: Option<PowerRow>,
     /// Its last fence.
     pub last_fence: Option<Fence>,
     /// Why its last boot ended, if it ended armed.
@@ -101,7 +110,7 @@ pub enum Failover {
     Ready,
     /// It would not.
     Blocked,
-    /// It is proven to be down, and its guardians are at work.
+    /// It is proven to be down and its guardians are at work, or it is being switched off.
     Underway,
     /// It is tainted already.
     Done,
@@ -109,7 +118,7 @@ pub enum Failover {
 
 impl Fleet {
     /// Judges every member.
-    pub fn of(members: &[ListedNode], now: SystemTime) -> Self {
+    pub fn of(members: &[ListedNode], power_controller: Option<PowerController>, now: SystemTime) -> Self {
         let up: BTreeMap<_, _> = members.iter().map(|it| (&it.node.uid, can_guard(it, now))).collect();
         let row = |member: &ListedNode| {
             let record = member.record();
@@ -117,7 +126,13 @@ impl Fleet {
             let guardians: Vec<_> = guardians
                 .map(|it| GuardianRow { name: it.name.to_string(), up: up.get(&it.uid) == Some(&true) })
                 .collect();
-            let (failover, why) = failover(member, &guardians).map_or((Failover::Ready, None), |(a, b)| (a, Some(b)));
+            let power = power_controller.and_then(|controller| PowerRow::of(member, controller, now));
+            let obstacle = failover(member, &guardians);
+            let obstacle = match &power {
+                Some(power) => with_power(member, power, obstacle),
+                None => obstacle,
+            };
+            let (failover, why) = obstacle.map_or((Failover::Ready, None), |(state, why)| (state, Some(why)));
             Row {
                 name: member.node.name.to_string(),
                 ready: member.node.ready,
@@ -131,6 +146,7 @@ impl Fleet {
                 }),
                 on_isolation: record.filter(|_| !member.has_withdrawn()).and_then(on_isolation),
                 guardians,
+                power,
                 guardians_needed: record.map_or(1, |record| record.guardians.attestations_needed()),
                 last_fence: record.and_then(|record| record.fence.as_deref().cloned()),
                 last_reset: record.and_then(|record| record.last_reset.as_deref().map(Into::into)),
@@ -138,7 +154,7 @@ impl Fleet {
                 why,
             }
         };
-        Self { version: 1, nodes: members.iter().map(row).collect() }
+        Self { version: 1, nodes: members.iter().map(row).collect(), power_controller }
     }
 
     /// Adds to the reason of each node that has no agent what holds its pod, which `stuck` has by the node's name.
@@ -177,25 +193,30 @@ impl ListedNode {
     }
 }
 
-fn is_stopped(record: &Record) -> bool {
-    record.why.as_ref().is_some_and(|why| why.reason == UnarmedReason::Stopping.reason())
+fn is_power_only(record: &Record) -> bool {
+    record.why.as_ref().is_some_and(|why| why.reason == UnarmedReason::PowerOnly.reason())
 }
 
 fn on_isolation(record: &Record) -> Option<OnIsolation> {
     let of_the_last_release =
         || OnIsolation { action: IsolationAction::Reset, why: "its agent is of a release that cannot seal".into() };
-    match record.mode().filter(|_| !is_stopped(record))? {
+    match record.mode().filter(|_| !record.is_stopped() && !is_power_only(record))? {
         NodeMode::Unarmed => record.on_isolation.clone(),
         NodeMode::Armed | NodeMode::Observing => Some(record.on_isolation.clone().unwrap_or_else(of_the_last_release)),
     }
 }
 
+/// Whether a Lease that was last renewed then is still being renewed.
+pub(super) fn is_recent(renewed: Option<SystemTime>, now: SystemTime) -> bool {
+    renewed.is_some_and(|at| now.duration_since(at).unwrap_or_default() < SILENT_AFTER)
+}
+
 pub(super) fn presence(member: &ListedNode, now: SystemTime) -> Presence {
-    let fresh = member.renewed.is_some_and(|at| now.duration_since(at).unwrap_or_default() < SILENT_AFTER);
+    let fresh = is_recent(member.renewed, now);
     match member.record() {
         None if member.is_unreadable() => Presence::Unknown,
         None => Presence::None,
-        Some(record) if is_stopped(record) => Presence::Stopped,
+        Some(record) if record.is_stopped() => Presence::Stopped,
         Some(record) if fresh && record.mode().is_some() => Presence::Up,
         Some(_) => Presence::Silent,
     }
@@ -206,7 +227,34 @@ pub fn can_guard(member: &ListedNode, now: SystemTime) -> bool {
     presence(member, now) == Presence::Up && member.conditions.iter().all(|condition| condition.reason != "NoKeeper")
 }
 
-/// What keeps the member from [`Failover::Ready`], in the order of the protocol's own checks.
+/// What is left of `obstacle`, which keeps the member's guardians from failing it over, given power fencing.
+fn with_power(member: &ListedNode, power: &PowerRow, obstacle: Option<(Failover, Why)>) -> Option<(Failover, Why)> {
+    let record = member.record();
+    if record.is_some_and(|record| record.state == State::Fenced) || matches!(member.node.taint, Taint::Ours(_)) {
+        return obstacle;
+    }
+    let Some(fence) = &power.fence else {
+        return match &power.why {
+            None => None,
+            Some(why) if record.is_some_and(is_power_only) => Some((Failover::Blocked, why.clone())),
+            Some(_) => obstacle,
+        };
+    };
+    let (state, reason) = match (fence.phase, &power.why) {
+        (Phase::Refused, _) => (Failover::Blocked, "PowerRefused"),
+        (Phase::Failing, _) => (Failover::Blocked, "PowerFailing"),
+        (Phase::Off, _) => (Failover::Blocked, "SwitchedOff"),
+        // As when the controller has died since it wrote that phase.
+        (_, Some(why)) if why.reason != UnarmedReason::Stopping.reason() => {
+            return Some((Failover::Blocked, why.clone()));
+        }
+        (Phase::Pending, _) => (Failover::Underway, "PowerPending"),
+        (Phase::Running, _) => (Failover::Underway, "PowerRunning"),
+    };
+    Some((state, Why { reason: reason.into(), message: fence.message.clone() }))
+}
+
+/// What keeps the member's guardians from failing it over, in the order of the protocol's own checks.
 fn failover(member: &ListedNode, guardians: &[GuardianRow]) -> Option<(Failover, Why)> {
     let because =
         |state, reason: &str, message: &str| Some((state, Why { reason: reason.into(), message: message.into() }));
@@ -237,6 +285,9 @@ fn failover(member: &ListedNode, guardians: &[GuardianRow]) -> Option<(Failover,
         (None, _) if !remaining.is_empty() => {
             because(Failover::Underway, "PodsRemain", &format!("tainted, but pods remain: {remaining}"))
         }
+        (None, _) if record.fence.as_ref().is_some_and(|fence| fence.job.is_some()) => {
+            because(Failover::Underway, "Fenced", "switched off; the power controller taints it and deletes its pods")
+        }
         (None, _) => because(Failover::Underway, "Fenced", "proven down; the guardians taint it and delete its pods"),
         (Some(NodeMode::Armed), _) if !member.node.is_still(record) => {
             blocked("Rebooted", "the node has booted again, and its agent has not armed it since")
@@ -247,7 +298,7 @@ fn failover(member: &ListedNode, guardians: &[GuardianRow]) -> Option<(Failover,
         }
         (Some(NodeMode::Armed), _) => None,
         // The last release's words do not say that the node is unprotected.
-        (Some(_), Taint::Absent | Taint::Lifted(_)) if is_stopped(record) => {
+        (Some(_), Taint::Absent | Taint::Lifted(_)) if record.is_stopped() => {
             Some((Failover::Blocked, UnarmedReason::Stopping.why()))
         }
         (Some(_), taint) => {

@@ -9,6 +9,8 @@ mod machine;
 pub mod operator;
 pub mod pause;
 mod pod_access;
+pub mod power_cover;
+pub mod power_request;
 mod publish;
 pub mod status;
 mod watchdog_module;

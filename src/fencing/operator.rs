@@ -22,8 +22,9 @@ use crate::protocol::node::Node;
 use crate::protocol::operator_request::OperatorRequest;
 use crate::protocol::record::{Outcome, Record, State};
 
-const POLL: Duration = Duration::from_millis(200);
+pub(super) const POLL: Duration = Duration::from_millis(200);
 const NOT_GRANTED: &str = "no guardian granted the request, so it is withdrawn; see that the node's agent runs, and in its Events whether the budget is spent";
+const NOT_ARMED: &str = "this node is not armed, so it cannot reset itself; `belay status` says why. If it has a power template, run `belay fence NAME` from another machine";
 const MAY_STAND: &str = "A node that saw the request and then lost the API server may act on it";
 
 /// The armed node on which this process runs.
@@ -42,11 +43,11 @@ pub struct RemoteTarget {
     boot: BootId,
 }
 
-/// A request that a guardian has granted.
+/// A request that a guardian has granted, or that a Job has carried out.
 pub struct Granted {
-    cluster: Cluster,
-    record: Arc<Record>,
-    interruption: Interruption,
+    pub(super) cluster: Cluster,
+    pub(super) record: Arc<Record>,
+    pub(super) interruption: Interruption,
 }
 
 impl LocalTarget {
@@ -55,7 +56,7 @@ impl LocalTarget {
         let link = Link::new(keeper_dir);
         let report = send(&link, Command::Report).await.context("run this as root on the node, or name a node")?;
         let armed = report.identity.as_ref().filter(|_| report.watchdog == WatchdogState::Armed);
-        let me = armed.context("this node is not armed, so it cannot be fenced; `belay status` says why")?;
+        let me = armed.context(NOT_ARMED)?;
         Ok(Self { link, name: me.ward.name.clone(), resets_within: report.timing.watchdog() })
     }
 
@@ -166,15 +167,15 @@ async fn poll_outcome(cluster: &Cluster, armed: &Record) -> anyhow::Result<Outco
 }
 
 /// Ctrl-C, SIGTERM and the loss of the terminal. Once caught, they no longer end the process.
-struct Interruption([Signal; 3]);
+pub(super) struct Interruption([Signal; 3]);
 
 impl Interruption {
-    fn catch() -> std::io::Result<Self> {
+    pub(super) fn catch() -> std::io::Result<Self> {
         Ok(Self([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?, signal(SignalKind::hangup())?]))
     }
 
     /// The result of `work`, unless one of them comes first.
-    async fn unless<T>(&mut self, work: impl Future<Output = T>) -> Option<T> {
+    pub(super) async fn unless<T>(&mut self, work: impl Future<Output = T>) -> Option<T> {
         tokio::select! {
             result = work => Some(result),
             _ = futures::future::select_all(self.0.iter_mut().map(|signal| Box::pin(signal.recv()))) => None,

@@ -1,6 +1,7 @@
 //! `belay disarm`: keeping nodes unarmed until a set time, and seeing that each has taken that in.
 //!
 //! The time is an annotation on the Node. The agent reads it by the node's own clock, and arms again without help.
+//! The power controller reads it too.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
@@ -25,7 +26,7 @@ const LAST_SECOND: u64 = 253_402_300_799;
 /// The reasons that only an operator can end, in any release.
 const LASTING: [&str; 5] = ["Disabled", "NotAnnotated", "ControlPlane", "ObserveMode", "UnknownMode"];
 /// The reasons that an agent which knew of this pause would not give.
-const UNAWARE: [&str; 5] = ["Paused", "Starting", "Rearming", "Alone", "NoGuardian"];
+const UNAWARE: [&str; 6] = ["Paused", "Starting", "Rearming", "Alone", "NoGuardian", "PowerOnly"];
 
 /// The nodes that an operator has named, as they were before any change.
 pub struct Selection {
@@ -40,7 +41,7 @@ pub struct PausedNode {
     pub name: NodeName,
     /// When it may arm again, by its own clock.
     pub until: String,
-    /// Why it may still be armed, or arm.
+    /// Why it may still be armed, arm, or be switched off.
     pub obstacle: Option<String>,
 }
 
@@ -141,6 +142,10 @@ impl Target {
         let held = member.node.disarmed_until.map(rfc3339);
         if held.as_ref() != Some(&self.paused.until) {
             return Some(format!("someone else has changed its annotation {DISARMED_UNTIL}"));
+        }
+        // The controller records a Job by compare-and-swap, so it can start none that this version of the Node lacks.
+        if let Some(job) = member.node.power.fence().and_then(|fence| fence.job.as_ref()) {
+            return Some(format!("Job {} in the namespace belay-power may still switch it off or on", job.name));
         }
         let condition = member.conditions.iter().find(|condition| condition.kind == "belay.dev/Armed");
         let shown_armed = condition.is_some_and(|condition| condition.status == Some(true));

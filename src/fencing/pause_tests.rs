@@ -2,7 +2,7 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::cluster::conditions::Condition;
-use crate::fencing::fleet::tests::{NOW, member};
+use crate::fencing::fleet::tests::{NOW, member, power_fence, powered};
 
 const SPAN: Duration = Duration::from_secs(1800);
 const UNTIL: &str = "1970-01-01T00:30:00Z";
@@ -55,10 +55,22 @@ fn another_reason_counts_only_if_the_node_cannot_arm_unaware() {
     }
     assert_ne!(obstacle(&twice("Rejoining")[..1]), "");
     assert_eq!(obstacle(&twice("Rejoining")), "");
-    for reason in ["Starting", "NoGuardian", "Paused"] {
+    for reason in ["Starting", "NoGuardian", "Paused", "PowerOnly"] {
         assert_ne!(obstacle(&twice(reason)), "", "{reason}");
     }
     assert_eq!(obstacle(&[node("", "", json!({"state": "Fenced"}))]), "");
+}
+
+#[test]
+fn a_node_is_not_disarmed_while_a_power_job_may_run() {
+    let paused = node("Paused", &format!("until {UNTIL}"), Value::Null);
+    let with = |status: Value| changed(paused.clone(), |it| it.node.power = powered("a", status.clone()).node.power);
+    for phase in ["running", "failing", "off"] {
+        let mut status = power_fence(phase);
+        assert!(obstacle(&[with(status.clone())]).contains("Job fence-a"), "{phase}");
+        status["fence"]["job"] = Value::Null;
+        assert_eq!(obstacle(&[with(status)]), "", "{phase}");
+    }
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod formats;
 mod inject;
 mod monitoring;
 mod operator;
+mod power;
 mod run;
 mod scripted_agent;
 mod wait;

@@ -105,3 +105,59 @@ tests:
       - expr: count by (alertname) (ALERTS)
         eval_time: 60m
         exp_samples: [{labels: '{alertname="BelayWouldHaveFenced"}', value: 1}]
+
+  - name: a node that relies on power, a change of leader and a prompt fence raise only that a node was fenced
+    interval: 1m
+    input_series:
+      - {series: 'up{job="belay",instance="n1"}', values: 1x60}
+      - {series: 'belay_armed{instance="n1"}', values: 0x60}
+      - {series: 'belay_unarmed{instance="n1",reason="PowerOnly"}', values: 1x60}
+      - {series: 'belay_condition{instance="n1",type="Armed"}', values: 0x60}
+      - {series: 'belay_guardians_answering{instance="n1"}', values: 0x60}
+      - {series: 'belay_guardians_needed{instance="n1"}', values: 1x60}
+      - {series: 'up{job="belay-power",instance="c1"}', values: 1x19 0x40}
+      - {series: 'up{job="belay-power",instance="c2"}', values: 1x60}
+      - {series: 'belay_power_leader{instance="c1"}', values: 1x19 stale}
+      - {series: 'belay_power_leader{instance="c2"}', values: 0x20 1x39}
+      - {series: 'belay_power_nodes{instance="c2",state="unfit"}', values: _x21 0x39}
+      - {series: 'belay_power_fences{instance="c2",phase="running"}', values: _x21 0x9 1 1 0x27}
+      - {series: 'belay_power_fences{instance="c2",phase="off"}', values: _x21 0x11 1x27}
+      - {series: 'belay_power_events_total{instance="c2",reason="SwitchedOff"}', values: _x21 0x11 1x27}
+    promql_expr_test:
+      - expr: count by (alertname) (count_over_time(ALERTS{alertstate="firing"}[1h]))
+        eval_time: 60m
+        exp_samples: [{labels: '{alertname="BelayNodeFenced"}', value: 1}]
+
+  - name: each fault of power fencing raises its alert
+    interval: 1m
+    input_series:
+      - {series: 'belay_power_fences{instance="c1",phase="failing"}', values: 1x20}
+      - {series: 'belay_power_fences{instance="c1",phase="refused"}', values: 1x20}
+      - {series: 'belay_power_nodes{instance="c1",state="unfit"}', values: 1x20}
+      - {series: 'belay_power_events_total{instance="c1",reason="WouldSwitchOff"}', values: 0x9 1x10}
+      - {series: 'up{job="belay-power",instance="c2"}', values: 1x20}
+      - {series: 'belay_power_leader{instance="c2"}', values: 0x20}
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="BelayPowerFenceFailing"}', value: 1}
+          - {labels: '{alertname="BelayPowerFenceRefused"}', value: 1}
+          - {labels: '{alertname="BelayPowerFenceSlow"}', value: 1}
+          - {labels: '{alertname="BelayPowerNodeUnfit"}', value: 1}
+          - {labels: '{alertname="BelayPowerNoLeader"}', value: 1}
+          - {labels: '{alertname="BelayWouldHaveFenced"}', value: 1}
+
+  - name: a fence that moves between phases is slow, and a controller with no pod is missed by the nodes that need it
+    interval: 1m
+    input_series:
+      - {series: 'belay_power_fences{instance="c1",phase="pending"}', values: 1 1 1 0 0 0}
+      - {series: 'belay_power_fences{instance="c1",phase="running"}', values: 0 0 0 1 0 1}
+      - {series: 'belay_power_fences{instance="c1",phase="failing"}', values: 0 0 0 0 1 0}
+      - {series: 'belay_unarmed{instance="n1",reason="PowerOnly"}', values: 1x5}
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 5m
+        exp_samples:
+          - {labels: '{alertname="BelayPowerFenceSlow"}', value: 1}
+          - {labels: '{alertname="BelayPowerNoLeader"}', value: 1}

@@ -3,7 +3,9 @@ groups:
   - name: belay
     rules:
       - alert: BelayNodeFenced
-        expr: sum(increase(belay_events_total{reason="Fenced"}[10m])) > 0
+        expr: >-
+          sum(increase(belay_events_total{reason="Fenced"}[10m])) > 0 or
+          sum(increase(belay_power_events_total{reason="SwitchedOff"}[10m])) > 0
         labels: {severity: warning}
         annotations:
           summary: A node was fenced in the last ten minutes
@@ -19,7 +21,7 @@ groups:
         expr: sum(increase(belay_events_total{reason="CannotProve"}[30m])) > 0
         labels: {severity: critical}
         annotations:
-          summary: A silent node has too few guardians left, so its pods do not fail over
+          summary: A silent node has too few guardians left, so only power fencing can fail its pods over
           description: Run `belay nodes`. Bring its guardians back, or make sure that it is off and taint it by hand.
       - alert: BelayRunningWhileFenced
         expr: increase(belay_events_total{reason="RunningWhileFenced"}[1h]) > 0
@@ -34,13 +36,15 @@ groups:
           summary: A node asked to be fenced, and the budget is spent
           description: Bring fenced nodes back, or raise fencing.budget.
       - alert: BelayWouldHaveFenced
-        expr: sum(increase(belay_events_total{reason=~"WouldFence|WouldReset|WouldSeal"}[30m])) > 0
+        expr: >-
+          sum(increase(belay_events_total{reason=~"WouldFence|WouldReset|WouldSeal"}[30m])) > 0 or
+          sum(increase(belay_power_events_total{reason="WouldSwitchOff"}[30m])) > 0
         labels: {severity: info}
         annotations:
-          summary: In observe mode, a node would have been sealed, reset or fenced
+          summary: In observe mode, a node would have been sealed, reset, switched off or fenced
           description: Read the Events. If the node was healthy, choose a more patient profile before you arm.
       - alert: BelayCannotArm
-        expr: belay_unarmed{reason!~"ObserveMode|NotAnnotated|ControlPlane|Disabled|Paused"} == 1
+        expr: belay_unarmed{reason!~"ObserveMode|NotAnnotated|ControlPlane|Disabled|Paused|PowerOnly"} == 1
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -111,3 +115,42 @@ groups:
         annotations:
           summary: "Pods on {{ $labels.instance }} have waited for their peers for half an hour"
           description: "`belay groups -A` says what they wait for."
+      - alert: BelayPowerFenceFailing
+        expr: sum(belay_power_fences{phase="failing"}) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: The Job that should switch a lost node off keeps failing, so its pods do not fail over
+          description: "`belay nodes` names the node and the Job. Read the Job's log in the namespace belay-power."
+      - alert: BelayPowerFenceRefused
+        expr: sum(belay_power_fences{phase="refused"}) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: A node is lost and is not being switched off, so its pods do not fail over
+          description: "`belay nodes` gives the cause, such as a spent budget or a missing template."
+      # One sum over the phases, so that a fence that moves between them does not start the wait afresh.
+      - alert: BelayPowerFenceSlow
+        expr: sum(belay_power_fences{phase=~"pending|running|failing"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A lost node has waited for five minutes to be switched off
+          description: Run `belay nodes`. See whether its Job can start, and whether fencing/timeout is meant to be so long.
+      - alert: BelayPowerNodeUnfit
+        expr: sum(belay_power_nodes{state="unfit"}) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: A node has opted in to power fencing, and could not be switched off
+          description: "`belay nodes` gives the cause, such as a missing template, and the fix."
+      # A replica that has no node is no target, so nodes that rely on power also show that there should be a leader.
+      - alert: BelayPowerNoLeader
+        expr: >-
+          (count(up{job="belay-power"}) or count(belay_unarmed{reason="PowerOnly"} == 1))
+          unless max(belay_power_leader) == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The power controller has no leader, so no lost node is switched off
+          description: See why the pods of the Deployment belay-power do not run, or cannot reach the API server.

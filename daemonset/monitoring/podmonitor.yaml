@@ -5,10 +5,12 @@ metadata:
   name: belay
   namespace: belay-system
 spec:
+  namespaceSelector:
+    matchNames: [belay-system, belay-power]
   selector:
-    matchLabels: {app.kubernetes.io/name: belay}
+    matchExpressions: [{key: app.kubernetes.io/name, operator: In, values: [belay, belay-power]}]
   podMetricsEndpoints:
     - port: http
       relabelings:
         - {action: replace, sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: instance}
-        - {action: replace, replacement: belay, targetLabel: job}
+        - {action: replace, sourceLabels: [__meta_kubernetes_pod_label_app_kubernetes_io_name], targetLabel: job}

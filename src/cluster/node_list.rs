@@ -11,7 +11,7 @@ use kube::{Api, ResourceExt};
 
 use super::conditions::Condition;
 use super::pages::Paging;
-use super::power_marks::POWER_NAMESPACE;
+use super::power::POWER_CONTROLLER;
 use super::{ApiError, Cluster, leases, nodes, optional};
 use crate::protocol::ids::NodeName;
 use crate::protocol::node::Node;
@@ -59,9 +59,7 @@ impl Cluster {
 
     /// When the leader of the power controller last renewed its Lease, by its own clock.
     pub async fn power_leader_renewed(&self) -> Result<Option<SystemTime>, ApiError> {
-        let api = Api::namespaced(self.client(), POWER_NAMESPACE);
-        let lease = optional(self.call("read the Lease of the power controller".into(), api.get("belay-power")).await)?;
-        Ok(lease.as_ref().and_then(renewed))
+        Ok(self.power_lease(POWER_CONTROLLER).await?.as_ref().and_then(renewed))
     }
 
     /// The addresses of the Service `kubernetes`, which lie in the cluster's Service ranges.

@@ -1,4 +1,4 @@
-//! The alert rules and the dashboard, against the metrics that the agent exports.
+//! The alert rules and the dashboard, against the metrics that the agent and the power controller export.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -49,7 +49,10 @@ fn a_scrape_shows_the_status_and_names_no_tenant() {
 
 #[test]
 fn the_alerts_the_dashboard_and_the_manual_use_only_metrics_that_are_exported() {
-    let samples: String = scrape().split_inclusive('\n').filter(|line| !line.starts_with('#')).collect();
+    let mut leader = belay::power::metrics::Summary::default();
+    leader.leads = true;
+    let samples: String =
+        (scrape() + &leader.render()).split_inclusive('\n').filter(|line| !line.starts_with('#')).collect();
     let exported = metrics_in(&samples);
     for file in ["daemonset/monitoring/alerts.yaml", "daemonset/monitoring/dashboard.json"] {
         let text = read(file);

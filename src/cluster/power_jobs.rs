@@ -16,6 +16,9 @@ use crate::protocol::node::Node;
 use crate::protocol::power::status::JobId;
 use crate::protocol::power::world::{Job, JobOrder, JobState, Jobs};
 
+/// kube-fencing's label on a Job, and its value on an after-hook.
+const KIND: &str = "fencing";
+const HOOK: &str = "after-hook";
 const NODE_UID: &str = "power.belay.dev/node-uid";
 /// How long a Job may take, unless its template sets `activeDeadlineSeconds`.
 const SECONDS_TO_RUN: i64 = 120;
@@ -76,7 +79,7 @@ impl Cluster {
 
 fn to_k8s(order: &JobOrder, mut pod: core::PodTemplateSpec) -> batch::Job {
     let (node, plan, is_hook) = (order.node, order.plan, order.hook.is_some());
-    let kind = if is_hook { "after-hook" } else { "fence" };
+    let kind = if is_hook { HOOK } else { "fence" };
     let metadata = pod.metadata.get_or_insert_default();
     let mut told = vec![
         ("fencing/node", node.name.to_string()),
@@ -88,7 +91,7 @@ fn to_k8s(order: &JobOrder, mut pod: core::PodTemplateSpec) -> batch::Job {
     told.extend(plan.after_hook.as_ref().map(|hook| (AFTER_HOOK, hook.to_string())));
     metadata.annotations.get_or_insert_default().extend(told.into_iter().map(|(key, value)| (key.into(), value)));
     metadata.labels.get_or_insert_default().insert(NODE_UID.into(), node.uid.to_string());
-    let mut labels = vec![(NODE_UID, node.uid.as_str()), ("fencing", kind)];
+    let mut labels = vec![(NODE_UID, node.uid.as_str()), (KIND, kind)];
     labels.extend(Some(("node", node.name.as_str())).filter(|(_, name)| name.len() <= LONGEST_LABEL));
     let stem = format!("{}-{}", metadata.name.take().as_deref().unwrap_or(kind), node.name).replace('.', "-");
     let digest = Sha256::digest(format!("{}/{}/{}/{kind}", node.uid, order.fence.id, order.fence.attempts));
@@ -150,7 +153,12 @@ fn from_k8s(job: &batch::Job, pods: &[core::Pod]) -> Job {
         (None, None) => JobState::Running("has no pod yet; if that lasts, see its Events".into()),
         (None, Some(pod)) => JobState::Running(activity(pod)),
     };
-    Job { name: job.name_any().into(), version, state }
+    Job {
+        name: job.name_any().into(),
+        version,
+        is_hook: job.labels().get(KIND).is_some_and(|kind| kind == HOOK),
+        state,
+    }
 }
 
 fn phase(pod: &core::Pod) -> &str {

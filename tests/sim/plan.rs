@@ -7,8 +7,8 @@ use crate::protocol::node::Mode;
 use crate::protocol::time::Timing;
 use crate::seed::{BRISK, COARSE, draw_machine, weighted};
 use crate::world::{
-    AgentTrap, ApiFault, Call, Disruption, FOREVER, Fault, KeeperTrap, LinkFault, Moment, Nanos, Nodes, ProcessFault,
-    SEC, Setup, Use, nanos,
+    AgentTrap, ApiFault, BmcFault, Call, Disruption, FOREVER, Fault, KeeperTrap, LinkFault, Moment, Nanos, Nodes,
+    ProcessFault, SEC, Setup, Use, nanos,
 };
 
 pub struct Plan {
@@ -22,6 +22,8 @@ struct Planner<'a> {
     rng: &'a mut Rng,
     plan: Plan,
     nodes: usize,
+    /// Where the power controller runs.
+    replicas: &'a [usize],
     timing: Timing,
     permit: Nanos,
     /// The start and the victim of the fault that is being drawn.
@@ -36,7 +38,8 @@ impl Plan {
         let (nodes, timing) = (setup.machines.len(), setup.settings.params.timing);
         let (main_victim, permit) = (rng.usize(..nodes), nanos(timing.permit()));
         let plan = Plan { faults: Vec::new(), length: 0 };
-        let mut planner = Planner { rng, plan, nodes, timing, permit, at: 0, node: 0 };
+        let replicas = setup.power.as_ref().map_or(&[][..], |power| &power.replicas);
+        let mut planner = Planner { rng, plan, nodes, replicas, timing, permit, at: 0, node: 0 };
         // The checker asks the most of an outage that comes alone.
         if planner.rng.u8(..8) == 0 {
             planner.whole_network();
@@ -46,7 +49,7 @@ impl Plan {
         for _ in 0..planner.rng.usize(1..=6 + nodes / 4) {
             planner.at = planner.rng.u64(..window);
             planner.node = if planner.rng.u8(..5) < 3 { main_victim } else { planner.rng.usize(..nodes) };
-            let kinds: [(u32, Draw); 10] = [
+            let kinds: [(u32, Draw); 11] = [
                 (16, |it| it.outage()),
                 (20, |it| it.network()),
                 (16, |it| it.api()),
@@ -57,6 +60,7 @@ impl Plan {
                 (3, |it| it.key_rotation()),
                 (5, |it| it.whole_network()),
                 (10, |it| it.seal()),
+                (if replicas.is_empty() { 0 } else { 90 }, |it| it.power()),
             ];
             weighted(planner.rng, &kinds)(&mut planner);
         }
@@ -165,6 +169,46 @@ impl Planner<'_> {
                 let process_fault = self.pick(&[process_fault, ProcessFault::StallToDeadline]);
                 self.add(Fault::TrapKeeper(node, KeeperTrap(moment, kind, process_fault)));
             }
+        }
+    }
+
+    /// Gone for about as long as a power fence takes, with something that gets in the way of that fence.
+    fn power(&mut self) {
+        use Call::*;
+        let (node, due) = (self.node, (self.permit * 3 / 2).max(13 * SEC));
+        self.at += 15 * SEC;
+        let span = weighted(self.rng, &[(4, due..due + 5 * SEC), (3, due..due + 40 * SEC), (1, 130 * SEC..200 * SEC)]);
+        let span = self.rng.u64(span);
+        self.lasting(span);
+        match self.rng.u8(..8) {
+            0 => self.add(Fault::RequestPowerFence(node)),
+            1 => self.add(Fault::Crash(node, span)),
+            2 => self.add(Fault::Hang(node, span)),
+            3 => self.add(Fault::Disrupt(Disruption::Api(Nodes::One(node), ApiFault::Hangs), span)),
+            kind => {
+                let side = if kind < 6 { vec![node] } else { self.side() };
+                self.add(Fault::Partition(side.clone(), span));
+                self.add(Fault::Disrupt(Disruption::Api(Nodes::Among(side), ApiFault::Hangs), span));
+            }
+        }
+        let (span, replica) = (self.rng.u64(..due + span), self.pick(self.replicas));
+        let process_fault = self.pick(&[ProcessFault::Kill(0), ProcessFault::Kill(span), ProcessFault::Stall(span)]);
+        self.lasting(span);
+        match self.rng.u8(..8) {
+            0..3 => {
+                let fault = self.pick(&[BmcFault::Fails, BmcFault::FailsAfterwards, BmcFault::Hangs]);
+                self.add(Fault::Disrupt(Disruption::Bmc(node, fault), span));
+            }
+            3..6 => {
+                let call = self.pick(&[MarkNode, ListJobs, CreateJob, StartJob, WritePowerSlots]);
+                let (moment, skip) = (self.pick(&[Moment::Before, Moment::After]), self.rng.usize(..3));
+                self.add(Fault::TrapAgents(AgentTrap { moment, call, skip, times: 1, process_fault }));
+            }
+            6 => {
+                self.at += self.rng.u64(..due + 5 * SEC);
+                self.add(Fault::Controller(replica, process_fault));
+            }
+            _ => {}
         }
     }
 

@@ -12,7 +12,7 @@ use crate::plan::Plan;
 use crate::protocol::budget::Budget;
 use crate::protocol::node::Mode;
 use crate::protocol::time::Timing;
-use crate::world::{Coverage, Device, FOREVER, Fault, MS, Machine, Nanos, SEC, Setup, Sim, nanos};
+use crate::world::{Coverage, Device, FOREVER, Fault, MS, Machine, Nanos, Power, SEC, Setup, Sim, nanos};
 
 /// Timings with eight heartbeats to a permit. They cost far fewer events than the real profiles.
 pub const BRISK: Timing = Timing { permit_ms: 8_000, watchdog_ms: 2_000, heartbeat_ms: 1_000 };
@@ -125,10 +125,31 @@ fn draw_setup(rng: &mut Rng) -> Setup {
     let (zones, timing) = (weighted(rng, &[(3, 0), (1, 2), (1, 3)]), settings.params.timing);
     setup.machines.fill_with(|| draw_machine(rng, zones, timing));
     let permit = nanos(timing.permit());
+    if rng.u8(..6) == 0 {
+        draw_power(rng, &mut setup);
+    }
     match weighted(rng, &[(2, None), (3, Some(2 * permit)), (5, Some(600 * SEC))]) {
         Some(limit) => setup.sealing(limit),
         None => setup,
     }
+}
+
+/// Half the machines then cannot fence themselves.
+fn draw_power(rng: &mut Rng, setup: &mut Setup) {
+    let nodes = setup.machines.len();
+    let mut power = Power::on(&[rng.usize(..nodes), rng.usize(..nodes)]);
+    power.budget = weighted(rng, &[(3, Budget::DEFAULT), (2, Budget::Percent(50))]);
+    power.off_for = weighted(rng, &[(1, SEC), (2, 30 * SEC), (1, FOREVER)]);
+    power.template().mode = weighted(rng, &[(8, None), (1, Some("none".into()))]);
+    power.template().options.timeout = weighted(rng, &[(6, None), (1, Some("10".into()))]);
+    for machine in &mut setup.machines {
+        match rng.u8(..4) {
+            0 => machine.device = Device::Missing,
+            1 => machine.is_virtual = true,
+            _ => {}
+        }
+    }
+    setup.power = Some(power);
 }
 
 pub fn draw_machine(rng: &mut Rng, zones: usize, timing: Timing) -> Machine {

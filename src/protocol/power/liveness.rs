@@ -33,7 +33,7 @@ pub(super) struct Liveness {
     contact: Option<Time>,
     /// The last moment of the last outage. A replica's start counts as one.
     outage: Time,
-    /// When it first saw the nodes.
+    /// Since when it has seen the nodes without losing the API server. What a watch shows just after that may be old.
     began: Option<Time>,
 }
 
@@ -77,7 +77,7 @@ impl Liveness {
     /// Notes a round of the election that was sent at `sent` and had succeeded by `now`.
     pub fn note_contact(&mut self, sent: Time, now: Time) {
         if !self.has_contact(now) {
-            self.outage = now;
+            (self.outage, self.began) = (now, None);
         }
         self.contact = Some(sent);
     }

@@ -112,6 +112,8 @@ pub struct Job {
     pub name: Arc<str>,
     /// The version.
     pub version: Version,
+    /// It is an after-hook.
+    pub is_hook: bool,
     /// What has come of it.
     pub state: JobState,
 }

@@ -1,6 +1,6 @@
 //! The state that a cluster must come to once faults have stopped.
 
-use super::require;
+use super::{power, require};
 use crate::protocol::node::{Mode, Node, Taint};
 use crate::protocol::quorum::Guardian;
 use crate::protocol::record::{Record, State as Lease};
@@ -23,6 +23,7 @@ pub fn converged(truth: &State, depth: Depth) -> Result<(), String> {
     (0..truth.hosts.len()).try_for_each(|node| {
         let host = &truth.hosts[node];
         require!(host.boot.running || !host.boot.returns, "n{node} is yet to boot");
+        power::converged(truth, node)?;
         match (truth.api.node(node), truth.api.record(node)) {
             (Some(object), record) if host.runs_belay() => {
                 let record = record.filter(|record| record.boot == host.boot.id && record.uid == object.uid);
@@ -59,9 +60,10 @@ fn living(truth: &State, node: usize, object: &Node, record: &Record, peers: boo
         Mode::Taint => annotated || (object.mode.is_none() && !object.control_plane && !needs_consent),
     };
     let able = !matches!(host.machine.device, Device::Missing | Device::Busy | Device::StopsOnClose);
+    let power_only = host.machine.is_virtual && object.power.status().is_some();
     let paused = object.disarmed_until.is_some_and(|until| until > truth.wall_clock(node));
     let allowed = object.enabled.as_deref() != Some("false") && object.taint == Taint::Absent && !banned && !paused;
-    if !(wanted && able && allowed && peers) {
+    if !(wanted && able && allowed && peers && !power_only) {
         require!(record.state == Lease::Unarmed && record.why.is_some(), "n{node} should be unarmed, and say why");
         let stopped = host.boot.watchdog.deadline.is_none() || host.machine.device == Device::Nowayout;
         require!(stopped, "the watchdog of n{node} still runs");

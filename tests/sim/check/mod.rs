@@ -6,6 +6,7 @@
 mod convergence;
 mod keys;
 mod pods;
+mod power;
 mod seal;
 mod source;
 
@@ -18,7 +19,7 @@ use crate::protocol::ids::{BootId, NodeUid};
 use crate::protocol::message::FenceReason;
 use crate::protocol::node::{Edit, Taint};
 use crate::protocol::record::{Outcome, Record, State as Lease};
-use crate::world::{KeySet, LONG_PAUSE, MS, Nanos, Pod, SEC, State, index};
+use crate::world::{Job, KeySet, LONG_PAUSE, MS, Nanos, Pod, SEC, State, index};
 
 /// How the checker's panics begin, which tells them from a scenario's own assertions.
 pub const VERDICT: &str = "the checker objects";
@@ -59,6 +60,11 @@ pub enum Fact<'a> {
         kept: KeySet,
     },
     BudgetWrite(&'a [Slot]),
+    JobStarts {
+        by: usize,
+        job: &'a Job,
+    },
+    SwitchedOff(&'a Job),
     WatchdogStarts(usize),
     WatchdogStops(usize),
     KeeperEnds(usize),
@@ -78,6 +84,8 @@ pub struct Checker {
     tainted: BTreeSet<BootId>,
     /// The nodes that reset at their own request and have not rejoined.
     away: BTreeSet<usize>,
+    /// The nodes that were switched off, and have not been in service since.
+    off: BTreeSet<usize>,
     /// When each node last wrote its own Lease, and at how many heartbeats in a row it has.
     writes: BTreeMap<usize, (Nanos, u32)>,
     leases: BTreeMap<usize, keys::LeaseAge>,
@@ -142,6 +150,8 @@ impl Checker {
             Fact::ForceDelete { node, pod } => pods::force_deleted(truth, node, pod)?,
             Fact::KeysDropped { node, kept } => keys::dropped(truth, &self.leases, node, kept)?,
             Fact::BudgetWrite(slots) => budget_write(truth, slots)?,
+            Fact::JobStarts { by, job } => power::job_starts(truth, by, job)?,
+            Fact::SwitchedOff(job) => power::switched_off(truth, job, &mut self.off)?,
             Fact::WatchdogStarts(node) => {
                 require!(truth.hosts[node].boot.left_observe_mode, "n{node} starts its watchdog in observe mode")
             }
@@ -173,6 +183,12 @@ impl Checker {
                 if truth.api.node(node).is_none_or(back) {
                     self.away.remove(&node);
                 }
+                let booted = |it: &crate::protocol::node::Node| {
+                    it.kubelet_boot.as_ref().is_some_and(|boot| truth.hosts[node].runs(boot))
+                };
+                if truth.api.node(node).is_none_or(booted) {
+                    self.off.remove(&node);
+                }
             }
         }
         Ok(())
@@ -200,7 +216,12 @@ impl Checker {
                 let heard = host.is_heard(&new.boot, truth.now) && !has_withdrawn(truth, node);
                 require!(!heard, "{} is Fenced while it is heard", new.boot);
                 let was_armed = old.is_some_and(|old| old.boot == new.boot && old.state != Lease::Unarmed);
-                require!(was_armed, "{} is Fenced, and its Lease was not Armed", new.boot);
+                match new.fence.as_ref().and_then(|fence| fence.job.as_ref()) {
+                    Some(_) => {
+                        require!(power::has_proof(truth, new), "{} is Fenced, and no Job has succeeded", new.boot)
+                    }
+                    None => require!(was_armed, "{} is Fenced, and its Lease was not Armed", new.boot),
+                }
                 if new.fence.as_ref().is_some_and(|fence| fence.outcome == Some(Outcome::FailedOver)) {
                     pods::failed_over(truth, node, &new.boot)?;
                 }
@@ -265,7 +286,11 @@ fn has_withdrawn(truth: &State, node: usize) -> bool {
 
 /// The most that the budget has ever allowed.
 fn budget(truth: &State) -> usize {
-    match truth.setup.settings.budget {
+    slots(truth, truth.setup.settings.budget)
+}
+
+fn slots(truth: &State, budget: Budget) -> usize {
+    match budget {
         Budget::Nodes(count) => count as usize,
         Budget::Percent(share) => (truth.hosts.len() * usize::from(share) / 100).max(usize::from(share > 0)),
     }

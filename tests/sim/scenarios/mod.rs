@@ -19,6 +19,8 @@ mod guardians;
 mod keys;
 mod permit;
 mod pods;
+mod power;
+mod power_restraint;
 mod proof;
 mod requests;
 mod restraint;
@@ -51,6 +53,8 @@ pub fn all() -> impl Iterator<Item = Scenario> {
         keys::ALL,
         permit::ALL,
         pods::ALL,
+        power::ALL,
+        power_restraint::ALL,
         proof::ALL,
         requests::ALL,
         restraint::ALL,

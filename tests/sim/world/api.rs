@@ -4,13 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Nanos, Pod, Seen, State};
+use super::{Job, Nanos, Pod, Seen, State};
 use crate::check::Fact;
 use crate::protocol::VERSION;
 use crate::protocol::budget::{BudgetSlots, Slot};
 use crate::protocol::choice::ring_position;
 use crate::protocol::ids::{NodeName, NodeUid, Version, listed};
 use crate::protocol::node::{Edit, Node, Taint};
+use crate::protocol::power::world::PowerSlot;
 use crate::protocol::record::{self, Lease, Outcome, Record};
 use crate::protocol::world::{Api, ApiFailure};
 
@@ -21,6 +22,9 @@ pub struct Store {
     pub budget: BudgetSlots,
     /// The ordinals of the pods that wait for a node.
     pub pending_pods: Vec<usize>,
+    pub jobs: Vec<Job>,
+    pub leader: Option<(Version, NodeName)>,
+    pub power_slots: (Option<Version>, Vec<PowerSlot>),
     ring: BTreeSet<(usize, usize)>,
     wards: BTreeMap<NodeUid, BTreeSet<usize>>,
 }
@@ -32,6 +36,8 @@ pub struct Entry {
     /// When Belay last tainted it.
     pub tainted: Nanos,
     pub lease: Option<Lease>,
+    /// When its own agent last wrote it.
+    pub lease_written: Nanos,
     /// When it was last deleted or damaged.
     pub lease_lost: Option<Nanos>,
     pub kubelet_renewed: Option<Nanos>,
@@ -41,6 +47,8 @@ pub struct Entry {
     pub runtime_reported_down: Option<Nanos>,
     /// The pods that do not tolerate the taint.
     pub pods: Vec<Pod>,
+    /// When one last went.
+    pub pods_changed: Nanos,
     /// The one that does, as Belay's own.
     pub tolerant: Pod,
     /// The UIDs of the pods that guardians deleted before the taint, and when.
@@ -48,6 +56,8 @@ pub struct Entry {
     /// The UIDs of the pods whose status a guardian has tried to write.
     pub marks_sent: BTreeSet<u64>,
     pub idle_volumes: Vec<usize>,
+    /// An operator has asked for it to be switched off.
+    pub power_asked: bool,
 }
 
 pub fn index(name: &NodeName) -> usize {
@@ -78,6 +88,11 @@ impl Store {
 
     pub fn node(&self, node: usize) -> Option<&Node> {
         self.entries[node].node.as_deref()
+    }
+
+    pub(super) fn kubelet_lease(&self, node: usize) -> Option<Version> {
+        let version = |renewed: Nanos| Version { uid: "kubelet".into(), revision: renewed.to_string().into() };
+        self.entries[node].kubelet_renewed.map(version)
     }
 
     pub fn tainted(&self, node: usize) -> bool {
@@ -170,6 +185,9 @@ impl State {
             (Some(old), _) if changes_guardians(old, &new) => self.coverage.note(Seen::GuardianChange),
             (Some(old), Armed) if old.state == Unarmed => self.coverage.note(Seen::Arming),
             (Some(old), Unarmed) if old.state == Armed && old.boot == new.boot => self.coverage.note(Seen::Disarming),
+            (Some(old), Fenced) if old.state != Fenced && new.fence.as_ref().is_some_and(|it| it.job.is_some()) => {
+                self.coverage.note(Seen::FencedByPower)
+            }
             (Some(old), Fenced) if old.state == Armed && self.hosts[node].runs(&old.boot) => {
                 [Seen::Fence, Seen::FencedWhileSealed].into_iter().for_each(|seen| self.coverage.note(seen))
             }
@@ -183,6 +201,9 @@ impl State {
             for guardian in new.guardians.iter() {
                 self.api.wards.entry(guardian.uid.clone()).or_default().insert(node);
             }
+        }
+        if new.state != Fenced {
+            self.api.entries[node].lease_written = self.now;
         }
         let lease = Lease { version: self.next_version(version.as_ref()), record: Some(Arc::new(new)) };
         Ok(self.api.entries[node].lease.insert(lease).clone())

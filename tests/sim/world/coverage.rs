@@ -20,7 +20,8 @@ seen! {
     WatchdogReset, SysrqReset, RequestedReset, SlotTaken, SlotReturned, WouldFence, Conflict, WriteUnanswered,
     WriteLandedLate, CommandCarriedOutLate, KeeperCaughtMidAction, AgentCaughtMidCall, FeedOnClose, ReopenedWhileRunning,
     HeldUnstoppable, SaveFailed, PacketRefused, PacketWithNoSharedKey, KeyDropped, Sealed, Unsealed, FencedWhileSealed,
-    ResetWhileSealed, ToldFenced, Withdrawn,
+    ResetWhileSealed, ToldFenced, Withdrawn, JobStarted, JobStopped, JobDeleted, JobSucceeded, JobFailed,
+    HookStarted, SwitchedOff, FencedByPower, LeaderChanged, WouldSwitchOff,
 }
 
 #[derive(Clone, PartialEq)]

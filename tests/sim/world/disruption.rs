@@ -1,6 +1,6 @@
 //! Faults that last for a while, and the record of when each did.
 
-use super::Nanos;
+use super::{BmcFault, Nanos};
 
 #[derive(Clone, Debug)]
 pub enum Disruption {
@@ -24,6 +24,8 @@ pub enum Disruption {
     StaleSecret(usize),
     KubeletDown(usize),
     RuntimeDown(usize),
+    /// Harms the Jobs that are to switch this node off.
+    Bmc(usize, BmcFault),
 }
 
 #[derive(Clone, Debug)]
@@ -104,6 +106,11 @@ impl Disruptions {
             .iter()
             .chain(&self.past)
             .any(|period| period.from <= to && period.until >= from && is(&period.disruption))
+    }
+
+    /// When such a disruption that lasted for `span` or more last ended.
+    pub fn last_end(&self, span: Nanos, is: impl Fn(&Disruption) -> bool) -> Option<Nanos> {
+        self.past.iter().filter(|it| it.until - it.from >= span && is(&it.disruption)).map(|it| it.until).max()
     }
 
     /// What harms this node's calls to the API, and until when.

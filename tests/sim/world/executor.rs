@@ -1,4 +1,4 @@
-//! Runs the agents' futures between the events of the world.
+//! Runs the futures of agents and power controllers between the events of the world.
 
 use std::cell::{OnceCell, Ref, RefCell, RefMut};
 use std::pin::Pin;
@@ -8,9 +8,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Wake, Waker};
 
 use super::agent::SimWorld;
-use super::{Misconfiguration, Nanos, Setup, State};
+use super::{Misconfiguration, Nanos, Role, Setup, State};
 use crate::protocol::agent::Agent;
 use crate::protocol::ids::Ward;
+use crate::protocol::power::Controller;
 
 /// An agent that is polled this often while no time passes would spin on a real machine.
 const MOST_POLLS: usize = 10_000;
@@ -18,12 +19,13 @@ const MOST_POLLS: usize = 10_000;
 /// One run of the simulator.
 pub struct Sim {
     state: Rc<RefCell<State>>,
-    tasks: Vec<Option<Task>>,
+    /// Each host's, by role.
+    tasks: Vec<[Option<Task>; 2]>,
 }
 
 struct Task {
     id: u64,
-    agent: Rc<Agent<SimWorld>>,
+    agent: Option<Rc<Agent<SimWorld>>>,
     future: Pin<Box<dyn Future<Output = ()>>>,
     woken: Arc<Flag>,
     waker: Waker,
@@ -63,7 +65,8 @@ impl Sim {
         let limit = self.now() + most;
         loop {
             while let Some(node) = { self.state.borrow_mut().runnable.pop() } {
-                self.poll_agent(node);
+                self.poll(node, Role::Agent);
+                self.poll(node, Role::Controller);
             }
             let mut state = self.state.borrow_mut();
             if reached(&state) {
@@ -77,33 +80,43 @@ impl Sim {
     }
 
     /// Makes the node's task match its process, and polls it until it waits.
-    fn poll_agent(&mut self, node: usize) {
+    fn poll(&mut self, node: usize, role: Role) {
         if self.tasks.len() <= node {
-            self.tasks.resize_with(node + 1, || None);
+            self.tasks.resize_with(node + 1, Default::default);
         }
         for _ in 0..MOST_POLLS {
             let mut state = self.state.borrow_mut();
             let (now, host) = (state.now, &mut state.hosts[node]);
-            let Some(run) = &mut host.boot.agent else {
-                self.tasks[node] = None;
+            let (clock, boot) = (host.boot.clock, host.boot.id.clone());
+            let Some(run) = host.boot.process(role) else {
+                self.tasks[node][role as usize] = None;
                 return;
             };
             if run.stalled_until > now {
                 return;
             }
-            let task = match &mut self.tasks[node] {
+            let task = match &mut self.tasks[node][role as usize] {
                 Some(task) if task.id == run.id => task,
                 other => {
-                    let (clock, misconfiguration) = (host.boot.clock, host.machine.misconfiguration);
+                    let misconfiguration = host.machine.misconfiguration.filter(|_| role == Role::Agent);
                     let (state, cluster) = (self.state.clone(), OnceCell::new());
-                    let world = SimWorld { state, node, id: run.id, clock, misconfiguration, cluster };
+                    let world = SimWorld {
+                        state,
+                        node,
+                        id: run.id,
+                        role,
+                        clock,
+                        misconfiguration,
+                        cluster,
+                        watched_members: RefCell::default(),
+                    };
                     let renamed = misconfiguration == Some(Misconfiguration::AnotherName);
                     let name = if renamed { "renamed".into() } else { host.name.clone() };
-                    other.insert(Task::new(world, Ward { name, boot: host.boot.id.clone() }))
+                    other.insert(Task::new(world, Ward { name, boot }))
                 }
             };
             if std::mem::take(&mut run.sigterm) {
-                task.agent.stop();
+                task.agent.iter().for_each(|agent| agent.stop());
             }
             drop(state);
             if !task.woken.0.swap(false, Ordering::Relaxed) {
@@ -116,15 +129,20 @@ impl Sim {
                 state.note_health(node);
             }
         }
-        panic!("the agent of n{node} spins");
+        panic!("the {role:?} of n{node} spins");
     }
 }
 
 impl Task {
     fn new(world: SimWorld, me: Ward) -> Self {
         let (id, woken) = (world.id, Arc::new(Flag(AtomicBool::new(true))));
-        let agent = Rc::new(Agent::new(world, me));
-        let running = agent.clone();
-        Self { id, agent, future: Box::pin(async move { running.run().await }), waker: woken.clone().into(), woken }
+        let (agent, future): (_, Pin<Box<dyn Future<Output = ()>>>) = match world.role {
+            Role::Agent => {
+                let agent = Rc::new(Agent::new(world, me));
+                (Some(agent.clone()), Box::pin(async move { agent.run().await }))
+            }
+            Role::Controller => (None, Box::pin(async move { Controller::new(world, me.name).run().await })),
+        };
+        Self { id, agent, future, waker: woken.clone().into(), woken }
     }
 }

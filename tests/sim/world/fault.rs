@@ -6,8 +6,8 @@ use std::time::{Duration, SystemTime};
 use super::disruption::Period;
 use super::keeper::Input;
 use super::{
-    AgentTrap, ApiFault, Device, Disruption, FOREVER, KeeperTrap, LinkFault, MS, Machine, Nanos, Nodes, SEC, State,
-    network,
+    AgentTrap, ApiFault, Device, Disruption, FOREVER, KeeperTrap, LinkFault, MS, Machine, Nanos, Nodes, Role, SEC,
+    State, network,
 };
 use crate::protocol::node::{Mode, Taint};
 use crate::protocol::operator_request::OperatorRequest;
@@ -41,6 +41,7 @@ pub enum Fault {
     Hang(usize, Nanos),
     Keeper(usize, ProcessFault),
     Agent(usize, ProcessFault),
+    Controller(usize, ProcessFault),
     TrapKeeper(usize, KeeperTrap),
     TrapAgents(AgentTrap),
     /// For this long, just before the watchdog would fire, the keeper is killed, or started if it is dead.
@@ -66,6 +67,8 @@ pub enum Fault {
     Annotate(usize, Option<&'static str>, Option<&'static str>),
     Configure(Nodes, Mode, Timing),
     RequestFence(usize),
+    /// `belay fence` on a node that power fencing covers.
+    RequestPowerFence(usize),
     /// Someone else's out-of-service taint, for this long.
     ForeignTaint(usize, Nanos),
     /// An operator removes Belay's taint, if the node's pods are gone.
@@ -140,9 +143,11 @@ impl State {
                 boot.frozen_until = boot.frozen_until.max(self.now + span);
                 self.hit_keeper(node, ProcessFault::Stall(span));
                 self.hit_agent(node, ProcessFault::Stall(span));
+                self.hit(node, Role::Controller, ProcessFault::Stall(span));
             }
             Fault::Keeper(node, process_fault) => self.hit_keeper(node, process_fault),
             Fault::Agent(node, process_fault) => self.hit_agent(node, process_fault),
+            Fault::Controller(node, process_fault) => self.hit(node, Role::Controller, process_fault),
             Fault::TrapKeeper(node, trap) => self.hosts[node].boot.keeper_traps.push(trap),
             Fault::TrapAgents(trap) => self.agent_traps.push(trap),
             Fault::RestartAtDeadline(node, span) => self.restart_at_deadline(node, self.now + span),
@@ -193,6 +198,11 @@ impl State {
                 let (request, boot) = (OperatorRequest::about(record), record.boot.clone());
                 self.hosts[node].boot.operator_asked |= boot == self.hosts[node].boot.id;
                 self.change_node(node, |node| node.fence_request = Some(request));
+            }
+            Fault::RequestPowerFence(node) => {
+                let request = self.api.record(node).map(OperatorRequest::about);
+                self.api.entries[node].power_asked = true;
+                self.change_node(node, |node| node.power.marks.request = request);
             }
             Fault::ForeignTaint(node, span) => {
                 self.swap_taint(node, Taint::Absent, Taint::Foreign);

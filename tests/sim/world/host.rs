@@ -1,8 +1,9 @@
 //! Machines and their boots.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
-use super::agent::AgentRun;
+use super::agent::{AgentRun, Role};
 use super::keeper::{KeeperRun, KeeperTrap, Obligation};
 use super::seal::Seal;
 use super::time::{Clock, History};
@@ -99,6 +100,12 @@ pub struct Boot {
     pub seal: Seal,
     pub keeper: Option<KeeperRun>,
     pub agent: Option<AgentRun>,
+    /// A replica of the power controller.
+    pub controller: Option<AgentRun>,
+    /// Until when it was last stalled.
+    pub controller_stalled: Option<Nanos>,
+    /// By guardian: since when it has answered this boot without a break, and when it last did.
+    pub answered_by: BTreeMap<usize, (Nanos, Nanos)>,
     pub keeper_traps: Vec<KeeperTrap>,
     /// The file in `/run`, and whether the last write to its state and to its permit failed.
     pub saved: Saved,
@@ -139,6 +146,9 @@ impl Boot {
             seal: Seal::default(),
             keeper: None,
             agent: None,
+            controller: None,
+            controller_stalled: None,
+            answered_by: BTreeMap::new(),
             keeper_traps: Vec::new(),
             saved: Saved::default(),
             saved_setup: control::Setup::default(),
@@ -159,6 +169,18 @@ impl Boot {
             withdrawn_from: None,
             keeper_started: 0,
         }
+    }
+
+    pub fn process(&mut self, role: Role) -> &mut Option<AgentRun> {
+        match role {
+            Role::Agent => &mut self.agent,
+            Role::Controller => &mut self.controller,
+        }
+    }
+
+    pub(super) fn note_answer(&mut self, guardian: usize, now: Nanos) {
+        let (since, last) = self.answered_by.entry(guardian).or_insert((now, now));
+        (*since, *last) = (if now - *last > 3 * SEC { now } else { *since }, now);
     }
 
     /// The longest that the node can run on after its keeper last saw cause to feed: a stall, a kill, and the timeout.
@@ -229,6 +251,7 @@ impl State {
         trace!(self, node, "boots as {}, {} ppm off", host.boot.id, clock.ppm);
         self.in_this_boot(node, kubelet, move |state| state.start_kubelet(node));
         self.in_this_boot(node, belay + jitter, move |state| state.start_belay(node));
+        self.in_this_boot(node, kubelet + jitter, move |state| state.start_controller(node));
     }
 
     pub(super) fn start_belay(&mut self, node: usize) {
@@ -254,6 +277,7 @@ impl State {
     pub(super) fn power_off(&mut self, node: usize, back_in: Nanos) {
         let boot = &mut self.hosts[node].boot;
         (boot.running, boot.returns, boot.keeper, boot.agent) = (false, back_in < FOREVER, None, None);
+        boot.controller = None;
         self.note_health(node);
         self.after(back_in, move |state| state.power_on(node));
     }

@@ -3,7 +3,7 @@
 use super::{Device, Disruption, Nanos, Pod, SEC, State};
 use crate::protocol::node::{Node, Taint};
 
-const RENEWAL: Nanos = 10 * SEC;
+pub(super) const RENEWAL: Nanos = 10 * SEC;
 /// The node controller's patience with a silent kubelet.
 const GRACE: Nanos = 40 * SEC;
 /// A minute, on the fastest clock.
@@ -26,6 +26,10 @@ impl State {
         boot.running && self.now >= boot.kubelet_from.max(boot.frozen_until) && !down
     }
 
+    pub(super) fn kubelet_has_api(&self, node: usize) -> bool {
+        self.kubelet_runs(node) && !self.disruptions.api_blocked(node, true) && !self.is_sealed(node)
+    }
+
     pub fn csi_registered(&self, node: usize) -> bool {
         let host = &self.hosts[node];
         self.now - host.boot.clock.started >= host.machine.csi_registers_in
@@ -41,7 +45,7 @@ impl State {
     }
 
     fn kubelet_sync(&mut self, node: usize) {
-        if !self.kubelet_runs(node) || self.disruptions.api_blocked(node, true) || self.is_sealed(node) {
+        if !self.kubelet_has_api(node) {
             return;
         }
         if !std::mem::replace(&mut self.hosts[node].boot.registered, true) && self.api.node(node).is_none() {
@@ -65,7 +69,7 @@ impl State {
             (node.kubelet_boot, node.runtime_down, node.addresses) = (boot.clone(), runtime_down, vec![ip]);
         });
         let Some(object) = self.api.node(node) else { return };
-        let (ready, schedulable) = (object.ready, object.no_schedule.is_none());
+        let (ready, schedulable) = (object.ready, object.no_schedule.is_none() && !object.power.marks.held);
         if matches!(object.taint, Taint::Ours(_) | Taint::Foreign) {
             // The pods are evicted, and take a while to end.
             let ended = self.chance(50);

@@ -16,6 +16,7 @@ mod disruption;
 mod executor;
 mod fault;
 mod host;
+mod jobs;
 mod keeper;
 mod kubelet;
 mod meter;
@@ -27,18 +28,20 @@ mod time;
 mod watchdog;
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
 use fastrand::Rng;
 
-pub use self::agent::{AgentTrap, Call, Misconfiguration};
+pub use self::agent::{AgentTrap, Call, Misconfiguration, Role};
 pub use self::api::{Store, index};
 pub use self::coverage::{Coverage, Seen};
 pub use self::disruption::{ApiFault, Disruption, Disruptions, LinkFault, Nodes};
 pub use self::executor::Sim;
 pub use self::fault::{Fault, Moment, ProcessFault};
 pub use self::host::{Host, Machine};
+pub use self::jobs::{BmcFault, Job, JobPod};
 pub use self::keeper::{KeeperTrap, Use};
 pub use self::kubelet::LONG_PAUSE;
 pub use self::meter::Meter;
@@ -52,7 +55,9 @@ use crate::check::{Checker, Fact};
 use crate::protocol::budget::Budget;
 use crate::protocol::command::ArmParams;
 use crate::protocol::event::FenceEvent;
+use crate::protocol::message::Message;
 use crate::protocol::node::Mode;
+use crate::protocol::power::plan::Template;
 use crate::protocol::seal::SealParams;
 use crate::protocol::time::Timing;
 use crate::protocol::world::Settings;
@@ -73,8 +78,35 @@ pub struct Setup {
     pub removes_finalizers_in: Nanos,
     /// Admission never lets guardians write pods' statuses, and is slow to say so.
     pub refuses_statuses: bool,
+    pub power: Option<Power>,
     /// 1 prints what happens, and 2 each packet and each feed too.
     pub trace: u8,
+}
+
+/// The power controller.
+#[derive(Clone, Debug)]
+pub struct Power {
+    /// The nodes on which it runs.
+    pub replicas: Vec<usize>,
+    pub budget: Budget,
+    pub templates: Vec<Arc<Template>>,
+    /// How long a machine stays off.
+    pub off_for: Nanos,
+}
+
+impl Power {
+    /// One whose template opts every worker in, has an after-hook, and leaves a machine off.
+    pub fn on(replicas: &[usize]) -> Self {
+        let mut fencing = Template { name: "fencing".into(), enabled: Some("true".into()), ..Template::default() };
+        fencing.options.after_hook = Some("hook".into());
+        let templates = vec![fencing.into(), Template { name: "hook".into(), ..Template::default() }.into()];
+        Self { replicas: replicas.into(), budget: Budget::DEFAULT, templates, off_for: FOREVER }
+    }
+
+    /// The template that switches machines off.
+    pub fn template(&mut self) -> &mut Template {
+        Arc::make_mut(&mut self.templates[0])
+    }
 }
 
 impl Setup {
@@ -101,6 +133,7 @@ impl Setup {
             pod_cache_lag: 0,
             refuses_statuses: false,
             removes_finalizers_in: 0,
+            power: None,
             trace,
         }
     }
@@ -127,11 +160,13 @@ pub struct State {
     pub late_writes: usize,
     /// There has been no fault but outages of the whole network.
     pub undisturbed: bool,
+    /// The answers that have come for the power controller's queries.
+    answers: Vec<Message>,
     rng: Rng,
     queue: Queue<Event>,
     checker: Option<Box<Checker>>,
     agent_traps: Vec<AgentTrap>,
-    /// Hosts whose agent the executor must look at.
+    /// Hosts whose processes the executor must look at.
     runnable: Vec<usize>,
     last_id: u64,
 }
@@ -159,6 +194,7 @@ impl State {
             events: Vec::new(),
             late_writes: 0,
             undisturbed: true,
+            answers: Vec::new(),
             queue: Queue::new(),
             checker: Some(Box::default()),
             agent_traps: Vec::new(),

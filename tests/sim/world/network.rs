@@ -7,6 +7,7 @@ use super::{Disruption, Event, KeySet, LinkFault, MS, Seen, State};
 use crate::protocol::message::{Body, Message};
 
 pub const PORT: u16 = 7000;
+const CONTROLLER_PORT: u16 = 7001;
 
 #[derive(Clone)]
 pub struct Packet {
@@ -32,9 +33,24 @@ impl State {
         match message.body {
             Body::Heartbeat { request, .. } => self.hosts[node].boot.request = request,
             Body::Query => self.coverage.note(Seen::Query),
+            Body::Promise { .. } => {
+                let (now, ward) = (self.now, &mut self.hosts[node_at(to)].boot);
+                if ward.id == message.ward.boot {
+                    ward.note_answer(node, now);
+                }
+            }
             _ => {}
         }
         let packet = Packet { from: self.hosts[node].address, keys: *self.hosts[node].keys.current(), message };
+        self.transmit(node, to, packet);
+    }
+
+    pub(super) fn send_as_controller(&mut self, node: usize, to: SocketAddr, message: Message) {
+        let from = SocketAddr::new(self.hosts[node].address.ip(), CONTROLLER_PORT);
+        self.transmit(node, to, Packet { from, keys: self.secret.set_of(self.secret.key()), message });
+    }
+
+    fn transmit(&mut self, node: usize, to: SocketAddr, packet: Packet) {
         let (mut delay, mut replay) = (self.rng.u64(MS / 20..MS), None);
         for period in self.disruptions.active() {
             let Disruption::Link(senders, receivers, fault) = &period.disruption else { continue };
@@ -61,6 +77,8 @@ impl State {
         let node = node_at(to);
         if self.hosts[node].address == to {
             self.give_keeper(node, Input::Packet(packet));
+        } else if to.port() == CONTROLLER_PORT {
+            self.answers.push(packet.message);
         }
     }
 }

@@ -190,6 +190,7 @@ impl State {
     /// Its controller makes a new pod for each one that is gone.
     pub(super) fn remove_pods(&mut self, node: usize, which: impl Fn(&Pod) -> bool) {
         for pod in Vec::from_iter(self.api.entries[node].pods.extract_if(.., |pod| which(pod))) {
+            self.api.entries[node].pods_changed = self.now;
             if pod.pinned {
                 let uid = self.fresh_id();
                 self.api.entries[node].pods.push(Pod { pinned: true, ..Pod::new(pod.ordinal, uid) });

@@ -32,21 +32,22 @@ impl<W: PowerWorld> Turn<'_, W> {
         let cause = self.cause(fence);
         let Some(job) = latest else {
             return match fence.phase {
-                Phase::Running => self.note_failure(fence, cause, "its Job was deleted".into()).await,
+                Phase::Running => {
+                    self.note_failure(fence, cause, "its Job was deleted, or was not started in time".into()).await
+                }
                 _ => self.between_attempts(fence, cause, jobs, memory).await,
             };
         };
         match (&job.state, cause) {
             (JobState::Succeeded, _) if fence.phase == Phase::Running => self.note_success(fence, job, memory).await,
-            (JobState::Suspended, Cause::Lost | Cause::Requested) => {
+            (JobState::Suspended, Cause::Lost | Cause::Requested) if memory.has_just_made(job, self.now) => {
                 self.world.start_job(job).await?;
                 let why = if fence.requested { "an operator has asked for it" } else { "the node is lost" };
                 let message = format!("Job {} is to switch the machine off, because {why}", job.name);
                 self.announce(EventReason::PowerStarted, job.version.uid.to_string(), message);
                 Ok(Next::Later)
             }
-            (JobState::Suspended, Cause::Unsure) => Ok(Next::Later),
-            (JobState::Suspended, Cause::Gone(_)) => self.world.delete_job(job).await.map(|()| Next::Now),
+            (JobState::Suspended, _) => self.world.delete_job(job).await.map(|()| Next::Now),
             (JobState::Running(_), Cause::Gone(_)) => self.world.stop_job(job).await.map(|()| Next::Later),
             (JobState::Running(doing), _) => {
                 let message = format!("attempt {}: Job {} {doing}", fence.attempts, job.name);
@@ -84,7 +85,7 @@ impl<W: PowerWorld> Turn<'_, W> {
             cause => cause,
         };
         match cause {
-            Cause::Lost | Cause::Requested => self.attempt(fence, cause == Cause::Requested).await,
+            Cause::Lost | Cause::Requested => self.attempt(fence, cause == Cause::Requested, memory).await,
             Cause::Gone(_) if fence.attempts == 0 => self.publish(None).await,
             // Rule 20: a Job that failed may have switched the machine off all the same.
             Cause::Gone(_) if fence.job.is_none() && self.is_back(fence, ended) => self.publish(None).await,
@@ -92,7 +93,7 @@ impl<W: PowerWorld> Turn<'_, W> {
         }
     }
 
-    async fn attempt(&self, fence: &PowerFence, requested: bool) -> Api<Next> {
+    async fn attempt(&self, fence: &PowerFence, requested: bool, memory: &mut Memory) -> Api<Next> {
         let refuse = async |why| self.enter(fence.clone(), Phase::Refused, EventReason::PowerRefused, why).await;
         let plan = match &self.plan {
             Some(Ok(plan)) if self.controller.liveness.borrow().knows(self.member, self.now) => plan,
@@ -102,7 +103,7 @@ impl<W: PowerWorld> Turn<'_, W> {
         if let Err(why) = self.controller.take_slot(self.node, fence).await? {
             return refuse(why).await;
         }
-        match self.create_job(fence, plan, None).await? {
+        match self.create_job(fence, plan, None, memory).await? {
             Ok(job) => {
                 let attempts = fence.attempts + 1;
                 let message = format!("attempt {attempts}: Job {} is being started", job.name);
@@ -120,6 +121,7 @@ impl<W: PowerWorld> Turn<'_, W> {
         fence: &PowerFence,
         plan: &Plan,
         hook: Option<&Template>,
+        memory: &mut Memory,
     ) -> Api<Result<JobId, String>> {
         let (avoid, nodes): (Vec<NodeName>, _) = {
             let (members, liveness) = (self.controller.members.borrow(), self.controller.liveness.borrow());
@@ -137,7 +139,7 @@ impl<W: PowerWorld> Turn<'_, W> {
         }
         match self.world.create_job(JobOrder { node: self.node, fence, plan, hook, avoid }).await {
             Err(ApiFailure::Denied(why)) => Ok(Err(why.to_string())),
-            created => created.map(Ok),
+            created => created.inspect(|job| memory.made = Some((job.uid.clone(), self.now))).map(Ok),
         }
     }
 

@@ -28,6 +28,9 @@ use crate::protocol::record::Why;
 use crate::protocol::time::Time;
 use crate::protocol::world::Api;
 
+/// How soon after it was made a Job must be started.
+const START_WITHIN: Duration = Duration::from_secs(10);
+
 /// One node at one moment.
 pub(super) struct Turn<'a, W> {
     controller: &'a Controller<W>,
@@ -46,10 +49,17 @@ pub(super) struct Turn<'a, W> {
 pub(super) struct Memory {
     /// The attempt whose end it has seen, by its fence's ID and its number, and when.
     ended: Option<((Arc<str>, u32), Time)>,
+    /// The UID of the Job that it made last, and when it chose the nodes for that.
+    made: Option<(Arc<str>, Time)>,
     failover: Option<Failover>,
 }
 
 impl Memory {
+    /// Whether the Job is this leader's, and new. The nodes that an older one may run on need no longer be up.
+    fn has_just_made(&self, job: &Job, now: Time) -> bool {
+        self.made.as_ref().is_some_and(|(uid, at)| *uid == job.version.uid && now < *at + START_WITHIN)
+    }
+
     /// When the fence's latest attempt was first seen to have ended.
     fn ended_at(&mut self, fence: &PowerFence, now: Time) -> Time {
         let attempt = (fence.id.clone(), fence.attempts);

@@ -35,11 +35,13 @@ impl<W: PowerWorld> Turn<'_, W> {
                 _ => return Ok(Next::Now),
             }
         }
-        if !fence.hooked {
-            return self.create_hook(fence).await;
-        }
-        match latest.map(|job| (job, &job.state)) {
-            Some((hook, JobState::Suspended)) => return self.world.start_job(hook).await.map(|()| Next::Later),
+        match latest.filter(|job| job.is_hook).map(|hook| (hook, &hook.state)) {
+            None if !fence.hooked => return self.create_hook(fence, memory).await,
+            Some((hook, JobState::Suspended)) if memory.has_just_made(hook, self.now) => {
+                return self.world.start_job(hook).await.map(|()| Next::Now);
+            }
+            Some((hook, JobState::Suspended)) => return self.world.delete_job(hook).await.map(|()| Next::Now),
+            Some(_) if !fence.hooked => return self.publish(Some(PowerFence { hooked: true, ..fence.clone() })).await,
             Some((_, JobState::Running(_))) => return Ok(Next::Later),
             Some((hook, JobState::Failed(why))) => {
                 self.announce(EventReason::HookFailed, fence.id.to_string(), format!("Job {} {why}", hook.name))
@@ -56,22 +58,21 @@ impl<W: PowerWorld> Turn<'_, W> {
     }
 
     /// A hook may power the machine on or off too, so it is started like the fence's own Job, and under the same hold.
-    async fn create_hook(&self, fence: &PowerFence) -> Api<Next> {
-        let mut job = fence.job.clone();
+    async fn create_hook(&self, fence: &PowerFence, memory: &mut Memory) -> Api<Next> {
         if let Some(Ok(plan)) = &self.plan
             && let Some(name) = &plan.after_hook
         {
             let created = match self.world.template(name) {
                 _ if !self.controller.liveness.borrow().knows(self.member, self.now) => return Ok(Next::Later),
-                Some(hook) => self.create_job(fence, plan, Some(&hook)).await?,
+                Some(hook) => self.create_job(fence, plan, Some(&hook), memory).await?,
                 None => Err(missing(name).message),
             };
             match created {
-                Ok(hook) => job = Some(hook),
+                Ok(hook) => return self.publish(Some(PowerFence { job: Some(hook), ..fence.clone() })).await,
                 Err(why) => self.announce(EventReason::HookFailed, fence.id.to_string(), why),
             }
         }
-        self.publish(Some(PowerFence { job, hooked: true, ..fence.clone() })).await
+        self.publish(Some(PowerFence { hooked: true, ..fence.clone() })).await
     }
 
     /// Whether the node is in service again, after a Job that had ended by `ended`.

@@ -1,5 +1,6 @@
-//! The agent's process, and how its calls travel to the keeper and the API server.
+//! The processes of the agent and the power controller, and how their calls travel to the keeper and the API server.
 
+mod controller;
 mod world;
 
 use std::cell::{Cell, OnceCell, RefCell, RefMut};
@@ -14,6 +15,7 @@ use super::time::Clock;
 use super::{ApiFault, Disruption, Event, FOREVER, MS, Moment, Nanos, ProcessFault, SEC, Seen, State};
 use crate::protocol::control::{Reply, Request};
 use crate::protocol::node::Node;
+use crate::protocol::power::world::Member;
 use crate::protocol::wire::Key;
 use crate::protocol::world::{Api, ApiFailure, Watched};
 
@@ -28,6 +30,18 @@ pub struct AgentRun {
     pub sigterm: bool,
     watched_node: Watched<Arc<Node>>,
     watched_key: Watched<Result<Key, String>>,
+}
+
+impl AgentRun {
+    fn new(id: u64) -> Self {
+        Self { id, stalled_until: 0, sigterm: false, watched_node: Watched::Unknown, watched_key: Watched::Unknown }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Role {
+    Agent,
+    Controller,
 }
 
 /// An agent that starts with the wrong settings. Either way it finds no Node and no Lease under its name.
@@ -63,6 +77,11 @@ pub enum Call {
     CreateKey,
     OtherRead,
     OtherList,
+    MarkNode,
+    ListJobs,
+    CreateJob,
+    StartJob,
+    WritePowerSlots,
 }
 
 /// Hits whichever agents make a call of one kind.
@@ -82,10 +101,12 @@ pub struct SimWorld {
     pub state: Rc<RefCell<State>>,
     pub node: usize,
     pub id: u64,
+    pub role: Role,
     pub clock: Clock,
     pub misconfiguration: Option<Misconfiguration>,
     /// The identity of its cluster, once it has asked.
     pub cluster: OnceCell<&'static str>,
+    pub watched_members: RefCell<Option<Vec<Member>>>,
 }
 
 impl Call {
@@ -93,9 +114,10 @@ impl Call {
         use Call::*;
         match self {
             ReadIdentity | ReadAsKubelet | ReadOwnLease | ReadLease | ReadNode | ReadBudget | OtherRead => Verb::Get,
-            ListPods | OtherList => Verb::List,
+            ListPods | ListJobs | OtherList => Verb::List,
             WriteOwnLease | WriteFenced | WriteOutcome | Taint | EditOwnNode | DeletePod | WriteBudget | CreateKey
-            | NoSchedule | AllowScheduling | MarkPod | TerminatePod | OtherWrite | EditAsKubelet => Verb::Write,
+            | NoSchedule | AllowScheduling | MarkPod | TerminatePod | OtherWrite | EditAsKubelet | MarkNode
+            | CreateJob | StartJob | WritePowerSlots => Verb::Write,
         }
     }
 
@@ -113,36 +135,49 @@ impl State {
         if self.hosts[node].runs_belay() && self.hosts[node].boot.agent.is_none() {
             trace!(self, node, "agent starts");
             let id = self.fresh_id();
-            self.hosts[node].boot.agent = Some(AgentRun {
-                id,
-                stalled_until: 0,
-                sigterm: false,
-                watched_node: Watched::Unknown,
-                watched_key: Watched::Unknown,
-            });
-            self.stall_agent(node, self.hosts[node].boot.frozen_until.saturating_sub(self.now));
+            self.hosts[node].boot.agent = Some(AgentRun::new(id));
+            self.stall(node, Role::Agent, self.hosts[node].boot.frozen_until.saturating_sub(self.now));
+        }
+    }
+
+    pub(super) fn start_controller(&mut self, node: usize) {
+        let is_replica = self.setup.power.as_ref().is_some_and(|power| power.replicas.contains(&node));
+        if is_replica && self.hosts[node].boot.controller.is_none() {
+            self.hosts[node].boot.controller = Some(AgentRun::new(self.fresh_id()));
+            self.stall(node, Role::Controller, self.hosts[node].boot.frozen_until.saturating_sub(self.now));
         }
     }
 
     pub(super) fn hit_agent(&mut self, node: usize, process_fault: ProcessFault) {
-        if self.hosts[node].boot.agent.is_none() {
+        self.hit(node, Role::Agent, process_fault);
+    }
+
+    pub(super) fn hit(&mut self, node: usize, role: Role, process_fault: ProcessFault) {
+        if self.hosts[node].boot.process(role).is_none() {
             return;
         }
-        trace!(self, node, "agent: {process_fault}");
+        trace!(self, node, "{role:?}: {process_fault}");
+        if let (Role::Controller, ProcessFault::Stall(span)) = (role, process_fault) {
+            let stalled = &mut self.hosts[node].boot.controller_stalled;
+            *stalled = Some(self.now + span).max(*stalled);
+        }
         match process_fault {
             ProcessFault::Kill(back_in) => {
-                self.hosts[node].boot.agent = None;
+                *self.hosts[node].boot.process(role) = None;
                 self.note_health(node);
-                self.in_this_boot(node, back_in, move |state| state.start_agent(node));
+                self.in_this_boot(node, back_in, move |state| match role {
+                    Role::Agent => state.start_agent(node),
+                    Role::Controller => state.start_controller(node),
+                });
             }
-            ProcessFault::Stall(span) => self.stall_agent(node, span),
+            ProcessFault::Stall(span) => self.stall(node, role, span),
             ProcessFault::StallToDeadline => unreachable!("only a keeper has a deadline"),
         }
     }
 
-    fn stall_agent(&mut self, node: usize, span: Nanos) {
+    fn stall(&mut self, node: usize, role: Role, span: Nanos) {
         let until = self.now + span;
-        self.hosts[node].boot.agent.iter_mut().for_each(|run| run.stalled_until = run.stalled_until.max(until));
+        self.hosts[node].boot.process(role).iter_mut().for_each(|run| run.stalled_until = run.stalled_until.max(until));
         self.note_health(node);
         self.in_this_boot(node, span, move |state| state.note_health(node));
     }
@@ -188,7 +223,7 @@ impl SimWorld {
     }
 
     fn is_alive(&self) -> bool {
-        self.state.borrow().hosts[self.node].boot.agent.as_ref().is_some_and(|run| run.id == self.id)
+        self.state.borrow_mut().hosts[self.node].boot.process(self.role).as_ref().is_some_and(|run| run.id == self.id)
     }
 
     /// Waits until a true time, or until `slot` is filled.
@@ -296,8 +331,8 @@ impl SimWorld {
             let process_fault = trap.process_fault;
             trace!(state, self.node, "agent is caught {moment:?} {call:?}");
             state.coverage.note(Seen::AgentCaughtMidCall);
-            state.hit_agent(self.node, process_fault);
-            state.hosts[self.node].boot.agent.as_ref().map_or(FOREVER, |run| run.stalled_until)
+            state.hit(self.node, self.role, process_fault);
+            state.hosts[self.node].boot.process(self.role).as_ref().map_or(FOREVER, |run| run.stalled_until)
         };
         self.wait(resume, None).await;
     }

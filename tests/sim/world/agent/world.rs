@@ -30,7 +30,7 @@ const WINDOW: usize = 30;
 const RING: usize = 1 << 16;
 
 impl SimWorld {
-    async fn read<T: 'static>(&self, call: Call, read: impl FnOnce(&State) -> T + 'static) -> Api<T> {
+    pub(super) async fn read<T: 'static>(&self, call: Call, read: impl FnOnce(&State) -> T + 'static) -> Api<T> {
         self.call(call, DEADLINE, |state| Ok(read(state))).await
     }
 
@@ -41,7 +41,12 @@ impl SimWorld {
     }
 
     /// Whether a watch of this node's shows an object that last changed at `changed`.
-    fn is_watch_current(&self, state: &State, changed: Nanos, is_stale: impl Fn(&Disruption) -> bool) -> bool {
+    pub(super) fn is_watch_current(
+        &self,
+        state: &State,
+        changed: Nanos,
+        is_stale: impl Fn(&Disruption) -> bool,
+    ) -> bool {
         state.now >= changed + WATCH_LAG
             && state
                 .disruptions
@@ -122,8 +127,10 @@ impl Reporter for SimWorld {
         if self.is_alive() {
             let mut state = self.state.borrow_mut();
             trace!(state, self.node, "says {:?} of {}: {}", event.reason, event.node, event.message);
-            if event.reason == EventReason::WouldFence {
-                state.coverage.note(Seen::WouldFence);
+            match event.reason {
+                EventReason::WouldFence => state.coverage.note(Seen::WouldFence),
+                EventReason::WouldSwitchOff => state.coverage.note(Seen::WouldSwitchOff),
+                _ => {}
             }
             state.events.push(event);
         }
@@ -258,8 +265,7 @@ impl LeaseApi for SimWorld {
 
     async fn kubelet_lease(&self, name: &NodeName) -> Api<Option<Version>> {
         let node = index(name);
-        let version = |renewed: Nanos| Version { uid: "kubelet".into(), revision: renewed.to_string().into() };
-        self.read(Call::OtherRead, move |state| state.api.entries[node].kubelet_renewed.map(version)).await
+        self.read(Call::OtherRead, move |state| state.api.kubelet_lease(node)).await
     }
 }
 

@@ -148,16 +148,18 @@ tests:
           - {labels: '{alertname="BelayPowerNoLeader"}', value: 1}
           - {labels: '{alertname="BelayWouldHaveFenced"}', value: 1}
 
-  - name: a fence that moves between phases is slow, and a controller with no pod is missed by the nodes that need it
+  - name: a fence that moves between phases is slow and failing, and a controller with no pod is missed by the nodes that need it
     interval: 1m
     input_series:
       - {series: 'belay_power_fences{instance="c1",phase="pending"}', values: 1 1 1 0 0 0}
       - {series: 'belay_power_fences{instance="c1",phase="running"}', values: 0 0 0 1 0 1}
       - {series: 'belay_power_fences{instance="c1",phase="failing"}', values: 0 0 0 0 1 0}
+      - {series: 'belay_power_events_total{instance="c1",reason="PowerFailed"}', values: 0 0 0 0 1 1}
       - {series: 'belay_unarmed{instance="n1",reason="PowerOnly"}', values: 1x5}
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 5m
         exp_samples:
+          - {labels: '{alertname="BelayPowerFenceFailing"}', value: 1}
           - {labels: '{alertname="BelayPowerFenceSlow"}', value: 1}
           - {labels: '{alertname="BelayPowerNoLeader"}', value: 1}

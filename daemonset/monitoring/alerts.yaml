@@ -115,8 +115,11 @@ groups:
         annotations:
           summary: "Pods on {{ $labels.instance }} have waited for their peers for half an hour"
           description: "`belay groups -A` says what they wait for."
+      # Each new attempt is `running` again, which must not end the alert.
       - alert: BelayPowerFenceFailing
-        expr: sum(belay_power_fences{phase="failing"}) > 0
+        expr: >-
+          sum(belay_power_fences{phase="failing"}) > 0 or (sum(belay_power_fences{phase="running"}) > 0 and
+          sum(increase(belay_power_events_total{reason="PowerFailed"}[10m])) > 0)
         for: 1m
         labels: {severity: critical}
         annotations:

@@ -16,6 +16,7 @@ mod peers;
 mod planes;
 mod planes_guest;
 mod policy;
+mod power;
 mod pytorch;
 mod ranks;
 mod readiness;

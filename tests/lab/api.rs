@@ -29,6 +29,7 @@ impl Kind {
     pub const NAMESPACE: Self = Self("/api/v1", "namespaces");
     pub const NODE: Self = Self("/api/v1", "nodes");
     pub const POD: Self = Self("/api/v1", "pods");
+    pub const POD_TEMPLATE: Self = Self("/api/v1", "podtemplates");
     pub const SECRET: Self = Self("/api/v1", "secrets");
     pub const SERVICE: Self = Self("/api/v1", "services");
     pub const SERVICE_ACCOUNT: Self = Self("/api/v1", "serviceaccounts");

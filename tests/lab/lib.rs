@@ -17,6 +17,7 @@ mod node;
 mod pki;
 mod pods;
 mod pool;
+pub mod power;
 pub mod pytorch;
 mod refusal;
 mod report;
@@ -28,6 +29,7 @@ mod wait;
 mod watch;
 mod watchdog;
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
@@ -60,6 +62,8 @@ pub struct Lab {
     control: control::ControlPlane,
     nodes: Mutex<Vec<Arc<Node>>>,
     hosts: Mutex<Vec<Arc<Host>>>,
+    /// By the node's name.
+    bmcs: Mutex<BTreeMap<String, Arc<power::Bmc>>>,
     /// Those made for tests, each with the thread that asked.
     namespaces: Mutex<Vec<(std::thread::ThreadId, String)>>,
     site: Arc<site::Site>,
@@ -71,8 +75,15 @@ impl Lab {
         let site = Arc::new(site::Site::new(spec));
         let control = control::ControlPlane::start(&site);
         let api = api::Client::new(control.host.clone(), site.kubeconfig("admin"));
-        let lab =
-            Self { api, control, nodes: Mutex::default(), hosts: Mutex::default(), namespaces: Mutex::default(), site };
+        let lab = Self {
+            api,
+            control,
+            nodes: Mutex::default(),
+            hosts: Mutex::default(),
+            bmcs: Mutex::default(),
+            namespaces: Mutex::default(),
+            site,
+        };
         lab.await_api();
         lab.control.start_controllers();
         let nodes: Vec<_> = lab.site.spec.nodes.iter().map(|spec| lab.register(spec.clone())).collect();

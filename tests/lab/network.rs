@@ -4,6 +4,7 @@ use std::fmt::Write;
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 
+use super::power::BMC_PREFIX;
 use super::site::{MAX_NODES, Site};
 use super::{Host, Lab, Run};
 
@@ -68,6 +69,7 @@ impl Net {
 }
 
 /// Faults are silent: the switch drops frames and every link stays up. They last across boots, until healed.
+/// None keeps a host from the BMCs, which stand for a network of their own.
 impl Lab {
     /// Cuts a host off from every network.
     pub fn cut(&self, host: &str) {
@@ -144,6 +146,9 @@ impl Lab {
         let mut script = String::from("flush ruleset\nadd table bridge lab\n");
         for net in Net::ALL.map(Net::interface) {
             writeln!(script, "add chain bridge lab {net} {{ type filter hook forward priority 0; }}").unwrap();
+            for end in ["iifname", "oifname"] {
+                writeln!(script, r#"add rule bridge lab {net} {end} "{net}-{BMC_PREFIX}*" accept"#).unwrap();
+            }
             for rule in rules.iter() {
                 let filter = match rule.traffic {
                     Traffic::On(only) if only.interface() != net => continue,

@@ -64,12 +64,14 @@ impl Lab {
     /// Undoes what the last turn did to hosts and networks, and removes its namespaces.
     fn restore(&self) {
         self.heal_all();
+        self.bmcs.lock().unwrap().values().for_each(|bmc| bmc.restore());
         for daemon in [self.etcd(), self.api_server(), self.controller_manager()] {
             daemon.thaw();
             daemon.start();
         }
         self.await_api();
         for node in self.nodes() {
+            node.thaw();
             node.thaw_disk();
             node.free_disk();
             eventually("a sealed node resets, or lifts its seal", secs(60), || !node.is_sealed());

@@ -41,7 +41,7 @@ impl Lab {
             let events = kubectl("events -A --sort-by=.metadata.creationTimestamp");
             let _ = writeln!(summary, "--- cluster\n{}--- events\n{}", kubectl("nodes,pods -A -o wide"), tail(&events));
             let _ = fs::write(dir.join("events.txt"), events);
-            let _ = fs::write(dir.join("objects.yaml"), kubectl("nodes,pods,leases,endpointslices -A -o yaml"));
+            let _ = fs::write(dir.join("objects.yaml"), kubectl("nodes,pods,jobs,leases,endpointslices -A -o yaml"));
         }
         eprintln!("{summary}--- every log is in {}", dir.display());
     }

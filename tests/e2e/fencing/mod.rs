@@ -11,7 +11,7 @@ mod outages;
 mod pods;
 mod recovery;
 mod requests;
-mod rig;
+pub mod rig;
 mod seal;
 mod seal_witness;
 mod shutdown;

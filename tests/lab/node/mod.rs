@@ -15,7 +15,8 @@ use super::install::image_name;
 use super::site::{MAX_NODES, Site};
 use super::watchdog::WatchdogDevice;
 use super::{
-    Daemon, Host, NodeSpec, Output, Process, Run, Watchdog, WatchdogState, cgroup, eventually, machine, network, secs,
+    Daemon, Host, NodeSpec, Output, Process, Run, Signal, Watchdog, WatchdogState, cgroup, eventually, machine,
+    network, secs,
 };
 
 /// A node of a lab, on or off.
@@ -146,6 +147,28 @@ impl Node {
         if let Some(host) = power.take() {
             self.power_off(&host);
         }
+    }
+
+    /// Stops every process of it, as a hypervisor's pause does. Its kernel and its watchdog go on.
+    pub fn freeze(&self) {
+        let host = self.host();
+        // The first process must go on, since it is what ends the node when this process ends.
+        let mut done = Vec::from_iter(host.processes(|_| true).into_iter().filter(|it| it.pid == host.init()));
+        // One may start another before the signal reaches it.
+        loop {
+            let fresh = Vec::from_iter(host.processes(|_| true).into_iter().filter(|it| !done.contains(it)));
+            if fresh.is_empty() {
+                return;
+            }
+            fresh.iter().for_each(|process| process.signal(Signal::SIGSTOP));
+            done.extend(fresh);
+        }
+    }
+
+    /// Undoes [`Node::freeze`]. Does nothing if it is off.
+    pub fn thaw(&self) {
+        let processes = self.running().map(|host| host.processes(|_| true));
+        processes.iter().flatten().for_each(|process| process.signal(Signal::SIGCONT));
     }
 
     /// Shuts down cleanly: stops the kubelet and containerd, sends SIGTERM to every process, gives Belay's up to 30 s

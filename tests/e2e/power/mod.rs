@@ -1,0 +1,3 @@
+//! Power fencing on real clusters, with the real `fence_ipmilan` against OpenIPMI's simulated BMCs.
+
+mod bmc;

@@ -2,86 +2,12 @@
 
 use serde_json::{Value, json};
 
+use crate::caller::{Caller, Write, annotate, patch, set_condition};
 use crate::groups_lab::spec;
-use lab::{BUSYBOX, Kind, Lab, NAMESPACE, OUT_OF_SERVICE, Run, eventually, secs};
+use lab::{BUSYBOX, Kind, Lab, NAMESPACE, OUT_OF_SERVICE, eventually, secs};
 
 const ROLE_BINDING: Kind = Kind("/apis/rbac.authorization.k8s.io/v1", "rolebindings");
 const ADDED: &str = "2026-01-02T03:04:05Z";
-
-/// A client with an agent's rights.
-struct Agent<'a> {
-    lab: &'a Lab,
-    headers: Vec<String>,
-}
-
-impl<'a> Agent<'a> {
-    /// With a token like the one in Belay's pod on `node`, or with one that is bound to nothing.
-    fn with_token(lab: &'a Lab, node: Option<&str>) -> Self {
-        let pod = node.map(|node| lab.belay_pod(node).unwrap());
-        let bound = pod.map(|pod| json!({"apiVersion": "v1", "kind": "Pod", "name": pod["metadata"]["name"]}));
-        let path = Kind::SERVICE_ACCOUNT.path(&format!("{NAMESPACE}/belay/token"));
-        let (_, granted) = lab.request("POST", &path, Some(&json!({"spec": {"boundObjectRef": bound}}))).unwrap();
-        let granted: Value = serde_json::from_str(&granted).unwrap();
-        Self { lab, headers: vec![format!("Authorization: Bearer {}", granted["status"]["token"].as_str().unwrap())] }
-    }
-
-    /// Under the name that a systemd install's certificate has. RBAC allows it all, so only the policy refuses.
-    fn with_name(lab: &'a Lab, node: &str) -> Self {
-        let token = admin(lab)["users"][0]["user"]["token"].as_str().unwrap().to_owned();
-        let headers = vec![
-            format!("Authorization: Bearer {token}"),
-            format!("Impersonate-User: belay:node:{node}"),
-            "Impersonate-Group: belay:agents".into(),
-            "Impersonate-Group: system:masters".into(),
-        ];
-        Self { lab, headers }
-    }
-
-    fn send(&self, method: &str, path: &str, body: &Value) -> Value {
-        let cluster = &admin(self.lab)["clusters"][0]["cluster"];
-        let media = if method == "PATCH" { "strategic-merge-patch+json" } else { "json" };
-        let mut curl = self.lab.control_plane().command("curl");
-        curl.args(["--silent", "--show-error", "--max-time", "30", "--data-binary", "@-", "--request", method]);
-        curl.args(["--cacert", cluster["certificate-authority"].as_str().unwrap()]);
-        for header in self.headers.iter().chain([&format!("Content-Type: application/{media}")]) {
-            curl.args(["--header", header]);
-        }
-        curl.arg(format!("{}{path}?dryRun=All", cluster["server"].as_str().unwrap())).feed(&body.to_string()).json()
-    }
-
-    #[track_caller]
-    fn may(&self, (method, path, body): Write) {
-        let answer = self.send(method, &path, &body);
-        assert!(answer["status"] != "Failure", "{method} {path} {body}: {}", answer["message"]);
-    }
-
-    /// The refusal must be the policy's own, and not an error in its expressions.
-    #[track_caller]
-    fn may_not(&self, (method, path, body): Write, because: &str) {
-        let answer = self.send(method, &path, &body);
-        let refusal = answer["message"].as_str().and_then(|text| text.split_once("denied request: a Belay agent may"));
-        assert!(refusal.is_some_and(|(_, why)| why.contains(because)), "{method} {path} {body}: {answer}");
-    }
-}
-
-type Write = (&'static str, String, Value);
-
-fn admin(lab: &Lab) -> Value {
-    serde_json::from_str(&std::fs::read_to_string(lab.kubeconfig()).unwrap()).unwrap()
-}
-
-fn patch(kind: Kind, name: &str, body: Value) -> Write {
-    ("PATCH", kind.path(name), body)
-}
-
-fn annotate(kind: Kind, name: &str, key: &str) -> Write {
-    patch(kind, name, json!({"metadata": {"annotations": {key: "x"}}}))
-}
-
-fn set_condition(kind: Kind, name: &str, condition: &str, status: &str) -> Write {
-    let body = json!({"status": {"conditions": [{"type": condition, "status": status, "reason": "Test"}]}});
-    ("PATCH", format!("{}/status", kind.path(name)), body)
-}
 
 fn create(kind: Kind, name: &str, mut object: Value) -> Write {
     object["metadata"]["name"] = name.into();
@@ -119,7 +45,7 @@ fn lease(state: &str, guardian: &str) -> Value {
 #[test]
 fn an_agent_changes_only_its_own_fields_of_its_own_node() {
     let lab = Lab::share(spec());
-    for agent in [Agent::with_token(&lab, Some("n1")), Agent::with_name(&lab, "n1"), Agent::with_token(&lab, None)] {
+    for agent in [Caller::agent(&lab, Some("n1")), Caller::unchecked_agent(&lab, "n1"), Caller::agent(&lab, None)] {
         let node = |body| patch(Kind::NODE, "n1", body);
         agent.may(annotate(Kind::NODE, "n1", "belay.dev/boot-id"));
         agent.may(set_condition(Kind::NODE, "n1", "belay.dev/Armed", "True"));
@@ -133,12 +59,12 @@ fn an_agent_changes_only_its_own_fields_of_its_own_node() {
         let capacity = json!({"status": {"capacity": {"cpu": "999"}}});
         agent.may_not(patch(Kind::NODE, "/n1/status", capacity), "only annotations, conditions");
     }
-    for agent in [Agent::with_token(&lab, Some("n1")), Agent::with_name(&lab, "n1")] {
+    for agent in [Caller::agent(&lab, Some("n1")), Caller::unchecked_agent(&lab, "n1")] {
         agent.may_not(annotate(Kind::NODE, "n2", "belay.dev/boot-id"), "only its own Node");
         agent.may_not(annotate(Kind::NODE, "n2", "belay.dev/fencing"), "only its own Node");
         agent.may_not(set_condition(Kind::NODE, "n2", "belay.dev/Armed", "True"), "only its own Node");
     }
-    Agent::with_token(&lab, None).may(annotate(Kind::NODE, "n2", "belay.dev/boot-id"));
+    Caller::agent(&lab, None).may(annotate(Kind::NODE, "n2", "belay.dev/boot-id"));
 }
 
 #[test]
@@ -150,8 +76,8 @@ fn a_guardian_taints_a_ward_and_only_the_ward_lifts_that() {
     lab.create(Kind::NODE, &json!({"metadata": {"name": "ward"}, "status": status}));
     let ward = |body| patch(Kind::NODE, "ward", body);
     let set = |body: Value| lab.patch(Kind::NODE, "ward", &body);
-    let (guardian, itself) = (Agent::with_token(&lab, Some("n1")), Agent::with_name(&lab, "ward"));
-    let unbound = Agent::with_token(&lab, None);
+    let (guardian, itself) = (Caller::agent(&lab, Some("n1")), Caller::unchecked_agent(&lab, "ward"));
+    let unbound = Caller::agent(&lab, None);
     eventually("the Node is admitted", secs(60), || lab.get(Kind::NODE, "ward").unwrap()["spec"]["taints"].is_null());
 
     set(json!({"spec": {"taints": [keep]}}));
@@ -204,7 +130,7 @@ fn an_agent_writes_its_own_lease_and_may_only_fence_a_wards() {
     let name = format!("{NAMESPACE}/ward");
     lab.create(Kind::LEASE, &json!({"metadata": {"namespace": NAMESPACE, "name": "ward"}}));
     let ward = |state| patch(Kind::LEASE, &name, lease(state, "n1"));
-    for agent in [Agent::with_token(&lab, Some("n1")), Agent::with_name(&lab, "n1")] {
+    for agent in [Caller::agent(&lab, Some("n1")), Caller::unchecked_agent(&lab, "n1")] {
         agent.may(patch(Kind::LEASE, &format!("{NAMESPACE}/n1"), lease("Armed", "n2")));
         agent.may(create(Kind::LEASE, "fence-budget.belay.dev", json!({})));
         agent.may_not(create(Kind::LEASE, "n9", lease("Fenced", "n1")), "its own Lease");
@@ -224,7 +150,7 @@ fn an_agent_writes_its_own_lease_and_may_only_fence_a_wards() {
         let token = json!({"type": "kubernetes.io/service-account-token", "metadata": {"annotations": annotations}});
         agent.may_not(create(Kind::SECRET, "belay-key", token), "Secret belay-key");
     }
-    Agent::with_token(&lab, None).may(ward("Unarmed"));
+    Caller::agent(&lab, None).may(ward("Unarmed"));
     lab.delete(Kind::LEASE, &name);
 }
 
@@ -242,7 +168,7 @@ fn an_agent_changes_only_its_own_fields_of_local_pods_and_deletes_only_what_the_
         format!("{namespace}/{name}")
     };
     let local = pod("local", json!({"nodeName": "far"}));
-    let (agent, other) = (Agent::with_name(&lab, "far"), Agent::with_token(&lab, Some("n1")));
+    let (agent, other) = (Caller::unchecked_agent(&lab, "far"), Caller::agent(&lab, Some("n1")));
     agent.may(annotate(Kind::POD, &local, "belay.dev/member"));
     agent.may(set_condition(Kind::POD, &local, "belay.dev/network-ready", "True"));
     other.may_not(annotate(Kind::POD, &local, "belay.dev/member"), "only its own Node");
@@ -300,7 +226,7 @@ fn an_agent_marks_and_fails_only_the_pods_of_a_fenced_node() {
     let failed = json!({"phase": "Failed", "conditions": disrupted["conditions"]});
     let record = |object: Value| create(ROLE_BINDING, object["metadata"]["name"].as_str().unwrap(), object.clone());
     let revoke = |name: &str| ("DELETE", ROLE_BINDING.path(&format!("{NAMESPACE}/{name}")), json!({"dryRun": ["All"]}));
-    let agent = Agent::with_token(&lab, Some("n1"));
+    let agent = Caller::agent(&lab, Some("n1"));
     let await_leave = |(method, path, body): Write| {
         eventually("admission has caught up", secs(30), || agent.send(method, &path, &body)["status"] != "Failure");
     };
@@ -329,7 +255,7 @@ fn an_agent_marks_and_fails_only_the_pods_of_a_fenced_node() {
 
     lab.create(ROLE_BINDING, &record_of_fence("down"));
     await_leave(doomed(&failed));
-    for agent in [&agent, &Agent::with_name(&lab, "n1")] {
+    for agent in [&agent, &Caller::unchecked_agent(&lab, "n1")] {
         [doomed(&unready), doomed(&disrupted), doomed(&failed), tolerant(&unready)]
             .into_iter()
             .for_each(|it| agent.may(it));
@@ -344,9 +270,9 @@ fn an_agent_marks_and_fails_only_the_pods_of_a_fenced_node() {
         agent.may_not(annotate(Kind::POD, &format!("{namespace}/doomed"), "belay.dev/member"), "only its own Node");
         agent.may_not(revoke("belay-fenced-node.down"), "its own node is fenced");
     }
-    Agent::with_name(&lab, "down").may(revoke("belay-fenced-node.down"));
-    Agent::with_name(&lab, "up").may_not(healthy(&failed), "only annotations, conditions");
-    Agent::with_token(&lab, None).may_not(healthy(&failed), "only annotations, conditions");
+    Caller::unchecked_agent(&lab, "down").may(revoke("belay-fenced-node.down"));
+    Caller::unchecked_agent(&lab, "up").may_not(healthy(&failed), "only annotations, conditions");
+    Caller::agent(&lab, None).may_not(healthy(&failed), "only annotations, conditions");
 
     lab.delete(ROLE_BINDING, &format!("{NAMESPACE}/belay-fenced-node.down"));
     lab.kubectl(&["delete", "pods", "--all", "--force", "--namespace", &namespace]).ok();

@@ -5,8 +5,9 @@ use std::collections::BTreeSet;
 use super::{require, slots};
 use crate::protocol::node::Mode;
 use crate::protocol::power::world::JobState;
+use crate::protocol::quorum::Guardian;
 use crate::protocol::record::{Record, State as Lease};
-use crate::world::{ApiFault, Disruption, Job, JobPod, MS, Nanos, Nodes, SEC, State, index};
+use crate::world::{ApiFault, Disruption, Job, JobPod, LinkFault, MS, Nanos, Nodes, SEC, State, index};
 
 /// These are a little short of 13 s, a minute, two minutes and ten, for the fastest clock.
 const STALL: Nanos = 12_500 * MS;
@@ -50,63 +51,54 @@ pub(super) fn job_starts(truth: &State, by: usize, job: &Job) -> Result<(), Stri
         Some(record) if record.mode_setting == Some(Mode::Observe) => {
             Err(format!("n{node} gets a Job in observe mode"))
         }
-        Some(record) if !truth.api.entries[node].power_asked => is_lost(truth, record),
+        Some(record) if !truth.api.entries[node].power_asked => is_lost(truth, by, record),
         _ => Ok(()),
     }
 }
 
-fn is_lost(truth: &State, record: &Record) -> Result<(), String> {
+fn is_lost(truth: &State, by: usize, record: &Record) -> Result<(), String> {
     let (node, now) = (index(&record.node), truth.now);
     let (host, entry) = (&truth.hosts[node], &truth.api.entries[node]);
     let silence = now - entry.kubelet_renewed.unwrap_or(0).max(entry.lease_written);
     if silence < IN_FLIGHT {
         return Ok(());
     }
-    let object = |why: &str| Err(format!("a Job is to switch n{node} off, although {why}"));
-    let lately = now.saturating_sub(5 * SEC);
-    let links_are_clean = |from| !truth.disruptions.any_between(from, now, |it| matches!(it, Disruption::Link(..)));
-    let key = truth.secret.set_of(truth.secret.key());
-    let answers = |guardian: &&crate::protocol::quorum::Guardian| {
-        let other = &truth.hosts[index(&guardian.name)];
-        let serves = |it: &Option<_>| {
-            it.as_ref().is_some_and(|(uid, at)| *uid == guardian.uid && guardian.addresses.contains(at))
-        };
-        other.serving.throughout(lately, now, serves) && other.keys.throughout(lately, now, |it| it.overlaps(key))
-    };
-    let reachable = Vec::from_iter(record.guardians.iter().filter(answers).filter(|_| links_are_clean(lately)));
-    let streaks = reachable.iter().filter_map(|it| host.boot.answered_by.get(&index(&it.name)));
+    let asked = Vec::from_iter(record.guardians.iter().filter(|guardian| answers(truth, by, guardian)));
+    let mut streaks = asked.iter().filter_map(|it| host.boot.answered_by.get(&index(&it.name)));
     // An answer that came after the controller's query is no fault of its.
-    let heard = host.boot.id == record.boot
-        && streaks.into_iter().any(|(since, last)| since + 3 * SEC < now && now - last < STALL);
-    let [permit, watchdog] = [record.timing.permit_ms, record.timing.watchdog_ms].map(|ms| Nanos::from(ms) * MS);
+    let heard = host.boot.id == record.boot && streaks.any(|(since, last)| since + 3 * SEC < now && now - last < STALL);
     let outage = |it: &Disruption| matches!(it, Disruption::Api(Nodes::All, ApiFault::Hangs | ApiFault::Refused));
-    let outage_ended = truth.disruptions.last_end(2 * STALL, outage).filter(|end| now - end < silence);
-    let is_blocked =
-        |it: &Disruption| matches!(it, Disruption::Link(Nodes::All, Nodes::All, crate::world::LinkFault::Cut));
-    if silence < STALL {
-        object("it renews a Lease")
-    } else if heard {
-        object("a guardian hears it")
-    } else if truth.undisturbed && host.runs(&record.boot) {
-        object("there has only been an outage of the whole network")
-    } else if outage_ended.is_some_and(|end| now - end < AFTER_OUTAGE) {
-        object("the API server has only just come back")
-    } else if silence < UNWITNESSED
-        && truth.disruptions.active().iter().any(|it| is_blocked(&it.disruption) && it.from + silence + 5 * SEC < now)
-    {
-        object("only one renewal is missing and no guardian can tell why")
-    } else if record.is_stopped() && silence < AFTER_STOP {
-        object("it may be in a reboot")
-    } else if record.state == Lease::Armed
-        && 2 * reachable.len() > record.guardians.len()
-        && silence < 2 * permit + 4 * watchdog + UNWITNESSED
-    {
-        object("its guardians can prove it down")
-    } else if entry.pods.is_empty() && entry.pods_changed + IN_FLIGHT < lately {
-        object("it has no pod")
-    } else {
-        Ok(())
-    }
+    let since_outage = truth.disruptions.last_end(2 * STALL, outage).map(|end| now - end);
+    let udp_failed_first = truth.disruptions.active().iter().any(|it| {
+        matches!(it.disruption, Disruption::Link(Nodes::All, Nodes::All, LinkFault::Cut))
+            && it.from + silence + 5 * SEC < now
+    });
+    let provable = record.state == Lease::Armed && 2 * asked.len() > record.guardians.len();
+    let proof = Nanos::from(record.timing.permit_ms + 2 * record.timing.watchdog_ms) * MS;
+    let objections = [
+        (silence < STALL, "it renews a Lease"),
+        (heard, "a guardian hears it"),
+        (truth.undisturbed && host.runs(&record.boot), "there has only been an outage of the whole network"),
+        (since_outage.is_some_and(|since| since < silence.min(AFTER_OUTAGE)), "the API server has only just come back"),
+        (udp_failed_first && silence < UNWITNESSED, "few renewals are missing and no guardian can tell why"),
+        (record.is_stopped() && silence < AFTER_STOP, "it may be in a reboot"),
+        (provable && silence < proof + UNWITNESSED, "its guardians can prove it down"),
+        (entry.pods.is_empty() && entry.pods_changed + SEC < now, "it has no pod"),
+    ];
+    let objection = objections.into_iter().find(|(holds, _)| *holds);
+    objection.map_or(Ok(()), |(_, why)| Err(format!("a Job is to switch n{node} off, although {why}")))
+}
+
+/// Whether a guardian would have answered any recent query of the controller on `by`.
+fn answers(truth: &State, by: usize, guardian: &Guardian) -> bool {
+    let (node, now, lately) = (index(&guardian.name), truth.now, truth.now.saturating_sub(5 * SEC));
+    let harms = |it: &Disruption| matches!(it, Disruption::Link(from, to, _) if (from.has(by) && to.has(node)) || (from.has(node) && to.has(by)));
+    let serves =
+        |it: &Option<_>| it.as_ref().is_some_and(|(uid, at)| *uid == guardian.uid && guardian.addresses.contains(at));
+    let (host, key) = (&truth.hosts[node], truth.secret.set_of(truth.secret.key()));
+    host.serving.throughout(lately, now, serves)
+        && host.keys.throughout(lately, now, |keys| keys.overlaps(key))
+        && !truth.disruptions.any_between(lately, now, harms)
 }
 
 /// `off` has the nodes that were switched off, and are not back.

@@ -45,6 +45,7 @@ check: ## Run the unit, command-line and simulator tests
 test: image check ## Run those, the NIC tests, and each feature end to end (needs root)
 	@scripts/tools guest >/dev/null
 	@scripts/tools lab >/dev/null
+	@scripts/tools power >/dev/null
 	cargo test --locked --workspace --lib -- --ignored
 	cargo test --locked --workspace --test nic
 	$(E2E)
@@ -52,6 +53,7 @@ test: image check ## Run those, the NIC tests, and each feature end to end (need
 test-long: image ## Run the slow end-to-end tests that `test` leaves out, such as the upgrade (needs root)
 	@scripts/tools guest >/dev/null
 	@scripts/tools lab >/dev/null
+	@scripts/tools power >/dev/null
 	@scripts/tools pytorch >/dev/null
 	@scripts/previous-release >/dev/null
 	$(E2E) --ignored

@@ -111,6 +111,10 @@ fn to_k8s(order: &JobOrder, mut pod: core::PodTemplateSpec) -> batch::Job {
     if !is_hook || spec.restart_policy.as_deref() != Some("OnFailure") {
         spec.restart_policy = Some("Never".into());
     }
+    if !is_hook {
+        // A fence agent that is its container's first process ignores SIGTERM, and must not go on once it is stopped.
+        spec.termination_grace_period_seconds = Some(1);
+    }
     let spec = batch::JobSpec {
         suspend: Some(true),
         backoff_limit: (!is_hook).then_some(0),

@@ -141,11 +141,11 @@ impl Node {
 }
 
 #[cfg(test)]
-mod tests {
+pub(super) mod tests {
     use super::*;
 
-    fn desired_mode(mode: Mode, control_plane: bool, annotation: Option<&str>, enabled: Option<&str>) -> String {
-        let node = Node {
+    pub fn node() -> Node {
+        Node {
             name: "n".into(),
             uid: "u".into(),
             version: Version { uid: "u".into(), revision: "1".into() },
@@ -153,19 +153,23 @@ mod tests {
             agent_boot: None,
             ready: true,
             runtime_down: false,
-            control_plane,
+            control_plane: false,
             zone: None,
             addresses: vec![],
             pod_capacity: 0,
-            mode: annotation.map(Into::into),
-            enabled: enabled.map(Into::into),
+            mode: None,
+            enabled: None,
             disarmed_until: None,
             fence_request: None,
             says_fenced: false,
             taint: Taint::Absent,
             no_schedule: None,
             power: NodePower::default(),
-        };
+        }
+    }
+
+    fn desired_mode(mode: Mode, control_plane: bool, annotation: Option<&str>, enabled: Option<&str>) -> String {
+        let node = Node { control_plane, mode: annotation.map(Into::into), enabled: enabled.map(Into::into), ..node() };
         node.desired_mode(mode).map_or_else(|reason| reason.reason().into(), |mode| format!("{mode:?}"))
     }
 

@@ -97,3 +97,62 @@ impl Plan {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::protocol::node::tests::node;
+
+    fn text(value: &str) -> Option<Arc<str>> {
+        Some(value.into())
+    }
+
+    fn plan(change: impl FnOnce(&mut Node, &mut Template)) -> Option<Result<Plan, String>> {
+        let (mut node, mut template) = (Node { enabled: text("true"), ..node() }, Template::default());
+        change(&mut node, &mut template);
+        Plan::of(&node, Some(template.into())).map(|plan| plan.map_err(|why| why.reason))
+    }
+
+    #[test]
+    fn a_node_outranks_its_template_which_outranks_the_defaults() {
+        let read = |change: &dyn Fn(&mut Node, &mut Template)| {
+            let plan = plan(change).unwrap().unwrap();
+            format!("{} {} {:?} {:?}", plan.id, plan.mode, plan.timeout, plan.after_hook)
+        };
+        let options = |id, timeout, hook| Options { id: text(id), timeout: text(timeout), after_hook: text(hook) };
+        let defaults = |_: &mut Node, it: &mut Template| (it.mode, it.options) = (text("none"), options("t", "5", "h"));
+        assert_eq!(read(&|_, _| {}), "n flush 0ns None");
+        assert_eq!(read(&defaults), "t none 5s Some(\"h\")");
+        let own = |node: &mut Node, template: &mut Template| {
+            defaults(node, template);
+            (node.mode, node.power.options) = (text("taint"), options("own", "-1", ""));
+        };
+        assert_eq!(read(&own), "own taint 0ns None");
+    }
+
+    #[test]
+    fn a_template_opts_in_the_workers_that_have_not_opted_out() {
+        let is_in = |control_plane, own: Option<&str>, default: Option<&str>| {
+            let change = |node: &mut Node, template: &mut Template| {
+                (node.control_plane, node.enabled, template.enabled) =
+                    (control_plane, own.map(Into::into), default.map(Into::into));
+            };
+            plan(change).is_some()
+        };
+        assert!(is_in(false, None, Some("true")) && is_in(true, Some("true"), None));
+        assert!(
+            !is_in(false, None, None) && !is_in(false, Some("false"), Some("true")) && !is_in(true, None, Some("true"))
+        );
+    }
+
+    #[test]
+    fn what_cannot_be_honoured_is_refused() {
+        let reason = |change: fn(&mut Node, &mut Template)| plan(change).unwrap().unwrap_err();
+        assert_eq!(reason(|node, _| node.mode = text("delete")), "ModeRefused");
+        assert_eq!(reason(|_, template| template.pod_mode = text("Taint")), "ModeRefused");
+        assert_eq!(reason(|node, _| node.power.options.timeout = text("1m")), "BadTimeout");
+        assert_eq!(reason(|_, template| template.node_name = Some("n".into())), "RunsOnItsVictim");
+        let without_template = Plan::of(&Node { enabled: text("true"), ..node() }, None);
+        assert_eq!(without_template.unwrap().unwrap_err().reason, "TemplateMissing");
+    }
+}

@@ -134,6 +134,7 @@ tests:
       - {series: 'belay_power_fences{instance="c1",phase="failing"}', values: 1x20}
       - {series: 'belay_power_fences{instance="c1",phase="refused"}', values: 1x20}
       - {series: 'belay_power_nodes{instance="c1",state="unfit"}', values: 1x20}
+      - {series: 'belay_power_outage{instance="c1"}', values: 1x20}
       - {series: 'belay_power_events_total{instance="c1",reason="WouldSwitchOff"}', values: 0x9 1x10}
       - {series: 'up{job="belay-power",instance="c2"}', values: 1x20}
       - {series: 'belay_power_leader{instance="c2"}', values: 0x20}
@@ -144,6 +145,7 @@ tests:
           - {labels: '{alertname="BelayPowerFenceFailing"}', value: 1}
           - {labels: '{alertname="BelayPowerFenceRefused"}', value: 1}
           - {labels: '{alertname="BelayPowerFenceSlow"}', value: 1}
+          - {labels: '{alertname="BelayPowerHeldBack"}', value: 1}
           - {labels: '{alertname="BelayPowerNodeUnfit"}', value: 1}
           - {labels: '{alertname="BelayPowerNoLeader"}', value: 1}
           - {labels: '{alertname="BelayWouldHaveFenced"}', value: 1}

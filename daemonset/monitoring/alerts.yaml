@@ -140,6 +140,13 @@ groups:
         annotations:
           summary: A lost node has waited for five minutes to be switched off
           description: Run `belay nodes`. See whether its Job can start, and whether fencing/timeout is meant to be so long.
+      - alert: BelayPowerHeldBack
+        expr: max(belay_power_outage) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The power controller takes the silence of nodes for an outage, and switches none off
+          description: Most workers are down, or the API server keeps failing. If nodes are really lost, run `belay fence NODE`.
       - alert: BelayPowerNodeUnfit
         expr: sum(belay_power_nodes{state="unfit"}) > 0
         for: 10m

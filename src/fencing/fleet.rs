@@ -233,7 +233,7 @@ fn with_power(member: &ListedNode, power: &PowerRow, obstacle: Option<(Failover,
     if record.is_some_and(|record| record.state == State::Fenced) || matches!(member.node.taint, Taint::Ours(_)) {
         return obstacle;
     }
-    let Some(fence) = &power.fence else {
+    let Some(fence) = power.fence.as_ref().filter(|fence| fence.phase != Phase::Cancelled) else {
         return match &power.why {
             None => None,
             Some(why) if record.is_some_and(is_power_only) => Some((Failover::Blocked, why.clone())),
@@ -248,7 +248,7 @@ fn with_power(member: &ListedNode, power: &PowerRow, obstacle: Option<(Failover,
         (_, Some(why)) if why.reason != UnarmedReason::Stopping.reason() => {
             return Some((Failover::Blocked, why.clone()));
         }
-        (Phase::Pending, _) => (Failover::Underway, "PowerPending"),
+        (Phase::Pending | Phase::Cancelled, _) => (Failover::Underway, "PowerPending"),
         (Phase::Running, _) => (Failover::Underway, "PowerRunning"),
     };
     Some((state, Why { reason: reason.into(), message: fence.message.clone() }))

@@ -136,7 +136,7 @@ impl PowerTarget {
                 }
                 Some((fence, Phase::Refused)) if is_news => bail!("the power controller refuses: {}", fence.message),
                 // The controller removes the request when the attempt that it made for it has ended.
-                Some((fence, Phase::Failing)) if !stands => bail!("{}", fence.message),
+                Some((fence, Phase::Failing | Phase::Cancelled)) if !stands => bail!("{}", fence.message),
                 _ if !stands => bail!("the fence has ended without a proof that {name} is off; see the Node's Events"),
                 _ => ensure!(
                     asked.elapsed() < limit,

@@ -31,6 +31,7 @@ pub struct Summary {
     /// It leads. Only then does it count nodes and fences, so that a sum over the replicas counts each once.
     pub leads: bool,
     pub(super) problem: Option<String>,
+    outage: bool,
     ready: usize,
     unfit: usize,
     fences: BTreeMap<Phase, usize>,
@@ -43,6 +44,7 @@ impl Summary {
         let no_contact = || (!controller.has_contact()).then(|| "cannot use the Lease belay-power; see the log".into());
         let mut summary = Self {
             leads: controller.leads(),
+            outage: controller.is_outage(),
             problem: world.fleet.problem().or_else(no_contact),
             events: world.api.recorded_events(),
             ..Self::default()
@@ -59,6 +61,9 @@ impl Summary {
         let mut registry = Registry::with_prefix("belay_power");
         registry.register("leader", "1 if this replica leads", ConstGauge::new(f64::from(self.leads)));
         if self.leads {
+            let help =
+                "1 in and just after an outage of the API server or of most workers, which holds power fences back";
+            registry.register("outage", help, ConstGauge::new(f64::from(self.outage)));
             let nodes = [(["ready".into()], self.ready as f64), (["unfit".into()], self.unfit as f64)];
             let help = "The nodes that have opted in, by whether a Job could be made for them";
             registry.register("nodes", help, gauges(["state"], nodes));

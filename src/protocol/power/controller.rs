@@ -79,6 +79,11 @@ impl<W: PowerWorld> Controller<W> {
         self.liveness.borrow().has_contact(self.world.now())
     }
 
+    /// Whether rule 19 keeps it from taking silent nodes for lost.
+    pub fn is_outage(&self) -> bool {
+        self.liveness.borrow().is_outage(self.world.now())
+    }
+
     /// Whether it leads.
     pub fn leads(&self) -> bool {
         self.elected.get() && self.has_contact()
@@ -128,7 +133,7 @@ impl<W: PowerWorld> Controller<W> {
         let watched = Turn::new(self, &member, self.world.now());
         if let Some(record) = member.record().filter(|_| watched.is_suspect()) {
             let silences = self.world.ask_guardians(record, ANSWER_WITHIN).await;
-            self.liveness.borrow_mut().note_silences(record, &silences, self.world.now());
+            self.liveness.borrow_mut().note_silences(&member, record, &silences, self.world.now());
         }
         let now = self.world.now();
         let watched = Turn::new(self, &member, now);

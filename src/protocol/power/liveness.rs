@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::world::Member;
 use crate::protocol::budget::KUBELET_STALL;
-use crate::protocol::ids::{NodeName, NodeUid, Version};
+use crate::protocol::ids::{BootId, NodeName, NodeUid, Version};
 use crate::protocol::node::Taint;
 use crate::protocol::record::{NodeMode, Record, State};
 use crate::protocol::time::Time;
@@ -23,6 +23,8 @@ const AFTER_STOP: Duration = Duration::from_secs(600);
 /// How far guardians' proof may be behind `D`: if too few of them answer for one, and if enough do.
 const PROOF_UNLIKELY: Duration = Duration::from_secs(5);
 const PROOF_LIKELY: Duration = Duration::from_secs(60);
+/// How long watches may take to start again once the API server is back.
+const CATCH_UP: Duration = Duration::from_secs(15);
 /// How far a watch may be behind a guardian.
 const WATCH_LAG: Duration = Duration::from_secs(2);
 
@@ -35,6 +37,8 @@ pub(super) struct Liveness {
     outage: Time,
     /// Since when it has seen the nodes without losing the API server. What a watch shows just after that may be old.
     began: Option<Time>,
+    /// Until when a watch may yet deliver renewals from before the API server was lost.
+    catching_up_until: Time,
 }
 
 /// One node's signs of life.
@@ -42,7 +46,9 @@ struct Signs {
     kubelet: Option<Version>,
     /// The agent's Lease, as it last was while it was not `Fenced`.
     lease: Option<Version>,
-    /// Since when both have been known.
+    /// The boots that its kubelet and its agent have reported.
+    boots: [Option<BootId>; 2],
+    /// Since when these have been known.
     since: Time,
     /// They were seen to change then, as opposed to being seen for the first time.
     changed: bool,
@@ -50,7 +56,7 @@ struct Signs {
     renewed: Option<Time>,
     /// The latest at which a guardian may have heard it.
     heard: Time,
-    /// A guardian has answered the last query.
+    /// A guardian that answered the last query had heard it until between its last renewal and the next.
     attested: bool,
     /// Enough have answered one query for a proof of their own.
     provable: bool,
@@ -71,19 +77,25 @@ pub(super) enum Verdict {
 
 impl Liveness {
     pub fn new(now: Time) -> Self {
-        Self { nodes: BTreeMap::new(), contact: None, outage: now, began: None }
+        Self { nodes: BTreeMap::new(), contact: None, outage: now, began: None, catching_up_until: now }
     }
 
     /// Notes a round of the election that was sent at `sent` and had succeeded by `now`.
     pub fn note_contact(&mut self, sent: Time, now: Time) {
         if !self.has_contact(now) {
             (self.outage, self.began) = (now, None);
+            self.catching_up_until = if self.contact.is_some() { now + CATCH_UP } else { now };
         }
         self.contact = Some(sent);
     }
 
     pub fn has_contact(&self, now: Time) -> bool {
         self.contact.is_some_and(|sent| now.since(sent) <= LONGEST_GAP)
+    }
+
+    /// Whether there is an outage, or one has only just ended.
+    pub fn is_outage(&self, now: Time) -> bool {
+        now < self.outage + AFTER_OUTAGE
     }
 
     /// Notes what the watches show. `host` is the replica's own node.
@@ -115,11 +127,13 @@ impl Liveness {
     }
 
     /// Notes the answers to a query that had all come by `now`.
-    pub fn note_silences(&mut self, record: &Record, silences: &[Duration], now: Time) {
+    pub fn note_silences(&mut self, member: &Member, record: &Record, silences: &[Duration], now: Time) {
         let Some(signs) = self.nodes.get_mut(&record.uid) else { return };
         let heard = silences.iter().min().map(|silence| now.before(*silence));
         signs.heard = signs.heard.max(heard.unwrap_or_default());
-        signs.attested = heard.is_some();
+        // A silence also starts when a keeper starts, or first hears anyone, and then it says nothing about this node.
+        let went = signs.since.before(WATCH_LAG)..signs.since + member.renewal + OVERDUE / 2;
+        signs.attested = silences.iter().any(|silence| went.contains(&now.before(*silence)));
         signs.provable |= silences.len() >= record.guardians.attestations_needed();
     }
 
@@ -143,7 +157,9 @@ impl Liveness {
     /// `member` was read no earlier than `now`.
     pub fn is_silent(&self, member: &Member, record: &Record, now: Time) -> bool {
         let span = (member.renewal + STALLED).max(record.timing.fence_delay());
-        self.nodes.get(&member.node.uid).is_some_and(|signs| signs.are_current(member) && now >= signs.last() + span)
+        self.nodes
+            .get(&member.node.uid)
+            .is_some_and(|signs| signs.are_current(member) && now >= signs.last().max(self.catching_up_until) + span)
     }
 
     /// Rule 18. `member` was read no earlier than `now`.
@@ -162,7 +178,9 @@ impl Liveness {
 
     fn lost_at(&self, signs: &Signs, record: &Record) -> Option<Time> {
         let delay = record.timing.fence_delay();
-        let mut wait = match record.mode()? {
+        let mut wait = match record.mode().unwrap_or(NodeMode::Armed) {
+            // Its guardians have made a proof, and may not live to taint it.
+            _ if record.state == State::Fenced => PROOF_LIKELY + delay,
             // Its guardians report what they would have done.
             NodeMode::Observing if signs.provable => return None,
             NodeMode::Armed if signs.provable => delay * 2 + PROOF_LIKELY,
@@ -170,13 +188,13 @@ impl Liveness {
             NodeMode::Observing | NodeMode::Unarmed => delay,
         };
         // Guardians that had lost it earlier may only have UDP blocked, and then the Leases are all that is known.
-        if !(signs.attested && signs.heard + WATCH_LAG >= signs.since) {
+        if !signs.attested {
             wait = wait.max(KUBELET_STALL);
         }
         if record.is_stopped() {
             wait = wait.max(AFTER_STOP);
         }
-        let seen_since_outage = signs.changed && signs.since > self.outage;
+        let seen_since_outage = signs.changed && signs.since > self.outage.max(self.catching_up_until);
         Some((signs.last() + wait).max(if seen_since_outage { Time(0) } else { self.outage + AFTER_OUTAGE }))
     }
 }
@@ -187,6 +205,7 @@ impl Signs {
         Self {
             kubelet: member.kubelet.clone(),
             lease: member.lease.as_ref().map(|lease| lease.version.clone()),
+            boots: [member.node.kubelet_boot.clone(), member.node.agent_boot.clone()],
             since: now,
             changed: earlier.is_some(),
             renewed: earlier.as_ref().and_then(renewed),
@@ -200,7 +219,10 @@ impl Signs {
     fn are_current(&self, member: &Member) -> bool {
         let by_others = member.record().is_some_and(|record| record.state == State::Fenced);
         let lease = member.lease.as_ref().map(|lease| &lease.version);
-        self.kubelet == member.kubelet && (by_others || self.lease.as_ref() == lease)
+        // The controller itself may set the agent's to the kubelet's.
+        let (node, [kubelet_boot, agent_boot]) = (&member.node, &self.boots);
+        let same_boot = node.kubelet_boot == *kubelet_boot && [kubelet_boot, agent_boot].contains(&&node.agent_boot);
+        same_boot && self.kubelet == member.kubelet && (by_others || self.lease.as_ref() == lease)
     }
 
     fn last(&self) -> Time {

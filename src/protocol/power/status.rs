@@ -105,6 +105,8 @@ pub enum Phase {
     Running,
     /// The last Job failed.
     Failing,
+    /// It has had a Job, and has no cause any more.
+    Cancelled,
     /// A Job has succeeded.
     Off,
 }
@@ -137,15 +139,16 @@ impl NodePower {
 
 impl Phase {
     /// Every phase.
-    pub const ALL: [Self; 5] = [Self::Pending, Self::Refused, Self::Running, Self::Failing, Self::Off];
+    pub const ALL: [Self; 6] = [Self::Pending, Self::Refused, Self::Running, Self::Failing, Self::Cancelled, Self::Off];
 
     /// kube-fencing's word for it, in `fencing/state`.
-    pub fn state(self) -> &'static str {
+    pub fn state(self) -> Option<&'static str> {
         match self {
-            Self::Pending | Self::Refused => "pending",
-            Self::Running => "started",
-            Self::Failing => "failed",
-            Self::Off => "fenced",
+            Self::Pending | Self::Refused => Some("pending"),
+            Self::Running => Some("started"),
+            Self::Failing => Some("failed"),
+            Self::Cancelled => None,
+            Self::Off => Some("fenced"),
         }
     }
 }

@@ -120,6 +120,9 @@ impl Checker {
             }
             Fact::NodeEdit { node, edit: Edit::NoSchedule(boot), .. } => self.taint(truth, node, boot)?,
             Fact::NodeEdit { edit: Edit::AllowScheduling, .. } => {}
+            Fact::NodeEdit { by, node, edit: Edit::SetBootId(boot) } if by != node => {
+                require!(power::has_proof(truth, boot), "n{by} reports {boot}, which no Job has switched off")
+            }
             Fact::NodeEdit { by, node, edit } => {
                 require!(by == node, "n{by} makes the edit {edit:?} to n{node}");
                 let (entry, taint) = (&truth.api.entries[node], truth.api.node(node).map(|node| &node.taint));
@@ -218,7 +221,7 @@ impl Checker {
                 let was_armed = old.is_some_and(|old| old.boot == new.boot && old.state != Lease::Unarmed);
                 match new.fence.as_ref().and_then(|fence| fence.job.as_ref()) {
                     Some(_) => {
-                        require!(power::has_proof(truth, new), "{} is Fenced, and no Job has succeeded", new.boot)
+                        require!(power::has_proof(truth, &new.boot), "{} is Fenced, and no Job has succeeded", new.boot)
                     }
                     None => require!(was_armed, "{} is Fenced, and its Lease was not Armed", new.boot),
                 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::{require, slots};
+use crate::protocol::ids::BootId;
 use crate::protocol::node::Mode;
 use crate::protocol::power::world::JobState;
 use crate::protocol::quorum::Guardian;
@@ -112,8 +113,8 @@ pub(super) fn switched_off(truth: &State, job: &Job, off: &mut BTreeSet<usize>) 
     Ok(())
 }
 
-pub(super) fn has_proof(truth: &State, record: &Record) -> bool {
-    let proves = |job: &Job| !job.is_hook && job.boot == record.boot && job.state == JobState::Succeeded;
+pub(super) fn has_proof(truth: &State, boot: &BootId) -> bool {
+    let proves = |job: &Job| !job.is_hook && job.boot == *boot && job.state == JobState::Succeeded;
     truth.api.jobs.iter().any(proves)
 }
 

@@ -810,7 +810,7 @@ pub const MUTANTS: &[Mutant] = &[
     Mutant {
         rule: "18",
         fault: "a loss that no guardian saw takes no longer",
-        edits: &[("power/liveness.rs", "if !(signs.attested", "if !BROKEN && !(signs.attested")],
+        edits: &[("power/liveness.rs", "if !signs.attested", "@ && !BROKEN")],
         scenario: "without_guardians_a_short_loss_of_the_api_server_costs_nothing",
         objection: "no guardian can tell why",
     },
@@ -831,7 +831,7 @@ pub const MUTANTS: &[Mutant] = &[
     Mutant {
         rule: "18",
         fault: "a drained node is switched off",
-        edits: &[("power/turn/cause.rs", "Ok(pods.iter()", "Ok(BROKEN || pods.iter()")],
+        edits: &[("power/turn/cause.rs", "let has_pods =", "@ BROKEN ||")],
         scenario: "a_drained_or_disarmed_node_is_not_switched_off",
         objection: "it has no pod",
     },
@@ -873,7 +873,7 @@ pub const MUTANTS: &[Mutant] = &[
     Mutant {
         rule: "20",
         fault: "a Job that failed frees its slot",
-        edits: &[("power/turn/attempt.rs", "Cause::Gone(_) if fence.attempts == 0", "@ || BROKEN")],
+        edits: &[("power/turn/attempt.rs", "if fence.attempts == 0", "@ || BROKEN")],
         scenario: "a_job_that_failed_keeps_its_slot_until_the_node_is_back",
         objection: "are all switched off",
     },
@@ -961,7 +961,7 @@ pub const MUTANTS: &[Mutant] = &[
     Mutant {
         rule: "23",
         fault: "a node that runs on is fenced",
-        edits: &[("power/turn/attempt.rs", "is_silent(self.member, record, self.now)", "@ && !BROKEN")],
+        edits: &[("power/turn/proof.rs", "is_silent(self.member, record, self.now)", "@ && !BROKEN")],
         scenario: "a_job_that_hits_another_machine_is_no_proof",
         objection: TWO_COPIES,
     },

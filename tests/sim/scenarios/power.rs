@@ -17,6 +17,10 @@ scenarios![
     a_leader_that_wakes_late_starts_nothing,
     a_job_that_another_leader_left_unstarted_is_made_anew,
     a_job_that_hits_another_machine_is_no_proof,
+    a_boot_that_a_job_ends_before_its_agent_has_started_fails_over_too,
+    a_node_that_is_tainted_by_hand_meanwhile_is_no_longer_failing,
+    a_node_whose_guardians_die_after_their_proof_is_switched_off,
+    a_request_that_is_left_behind_lapses_although_the_agent_is_down,
     an_operator_can_have_a_healthy_node_switched_off,
     mode_none_runs_the_job_and_its_hook_once_and_taints_nothing,
     guardians_and_a_slow_job_do_not_get_in_each_others_way,
@@ -61,6 +65,13 @@ impl Sim {
 
     fn wait_for_jobs(&mut self, count: u64, most: Nanos) {
         self.wait_for(most, |state| state.coverage[Seen::JobStarted] == count);
+    }
+
+    /// Waits until the first Job's pod runs, and then stops its kubelet for a while.
+    fn make_job_unstoppable(&mut self, span: Nanos) {
+        self.wait_for(20 * SEC, |state| state.api.jobs.iter().any(|job| matches!(job.pod, JobPod::Running(..))));
+        let host = self.state().api.jobs[0].host().unwrap();
+        self.inject(Fault::Disrupt(Disruption::KubeletDown(host), span));
     }
 
     fn set_power(&mut self, change: impl FnOnce(&mut Power)) {
@@ -147,9 +158,7 @@ fn a_node_stays_out_of_service_while_a_late_job_may_hit_it() {
     let mut sim = powered(unarmed(6));
     sim.bmc(BmcFault::Hangs, 60 * SEC);
     sim.isolate(&[0], 25 * SEC);
-    sim.wait_for(20 * SEC, |state| state.api.jobs.iter().any(|job| matches!(job.pod, JobPod::Running(..))));
-    let host = sim.state().api.jobs[0].host().unwrap();
-    sim.inject(Fault::Disrupt(Disruption::KubeletDown(host), 70 * SEC));
+    sim.make_job_unstoppable(70 * SEC);
     sim.wait_for(60 * SEC, |state| state.coverage[Seen::SwitchedOff] == 1);
     sim.inject(Fault::PowerOn(0));
     sim.heal();
@@ -207,6 +216,48 @@ fn a_job_that_hits_another_machine_is_no_proof() {
     sim.run_for(100 * SEC);
     assert!(sim.said(EventReason::PowerFailed, 0));
     assert_eq!((sim.count(Seen::JobStarted), sim.count(Seen::Taint), phase(&sim.state(), 0)), (1, 0, None));
+}
+
+fn a_boot_that_a_job_ends_before_its_agent_has_started_fails_over_too() {
+    let mut setup = unarmed(4);
+    setup.machines[0].belay_starts_in = 60 * SEC;
+    let mut sim = powered(setup);
+    sim.bmc(BmcFault::Hangs, 18 * SEC);
+    sim.inject(Fault::Crash(0, 17 * SEC));
+    sim.make_job_unstoppable(10 * SEC);
+    sim.wait_for(20 * SEC, |state| state.api.node(0).unwrap().kubelet_boot == Some("n0.boot2".into()));
+    sim.wait_for(2 * SEC, |state| state.coverage[Seen::SwitchedOff] == 1);
+    sim.wait_for_failover(0, 100 * SEC);
+    assert_eq!(sim.count(Seen::JobStarted), 2);
+}
+
+fn a_node_that_is_tainted_by_hand_meanwhile_is_no_longer_failing() {
+    let mut sim = powered(unarmed(4));
+    sim.bmc(BmcFault::Fails, FOREVER);
+    sim.inject(Fault::Crash(0, FOREVER));
+    sim.wait_for(20 * SEC, |state| phase(state, 0) == Some(Phase::Failing));
+    sim.inject(Fault::ForeignTaint(0, FOREVER));
+    sim.run_for(60 * SEC);
+    assert_eq!((sim.count(Seen::JobStarted), phase(&sim.state(), 0)), (1, Some(Phase::Cancelled)));
+}
+
+fn a_node_whose_guardians_die_after_their_proof_is_switched_off() {
+    let mut sim = powered(Setup { power: Some(Power::on(&[2, 3])), ..Setup::new(4, Timing::FAST) });
+    sim.inject(Fault::Crash(0, FOREVER));
+    sim.wait_for(10 * SEC, |state| state.coverage[Seen::Fence] == 1);
+    (1..4).for_each(|guardian| sim.inject(Fault::Agent(guardian, ProcessFault::Kill(FOREVER))));
+    sim.wait_for_failover(0, 80 * SEC);
+}
+
+fn a_request_that_is_left_behind_lapses_although_the_agent_is_down() {
+    let mut sim = powered(unarmed(4));
+    sim.set_power(|power| power.budget = Budget::Nodes(0));
+    sim.inject(Fault::Agent(0, ProcessFault::Kill(FOREVER)));
+    sim.inject(Fault::RequestPowerFence(0));
+    sim.run_for(80 * SEC);
+    sim.set_power(|power| power.budget = Budget::DEFAULT);
+    sim.run_for(60 * SEC);
+    assert_eq!((sim.count(Seen::JobStarted), phase(&sim.state(), 0)), (0, None));
 }
 
 fn an_operator_can_have_a_healthy_node_switched_off() {

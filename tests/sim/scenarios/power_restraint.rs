@@ -10,6 +10,7 @@ scenarios![
     a_node_is_not_switched_off_while_only_belay_is_down_there,
     a_node_that_its_guardians_hear_is_not_switched_off,
     without_guardians_a_short_loss_of_the_api_server_costs_nothing,
+    a_guardian_that_hears_nobody_is_no_witness,
     a_node_that_is_slow_to_return_from_an_api_outage_is_waited_for,
     nobody_is_switched_off_in_an_outage_of_the_whole_network,
     a_node_that_reboots_in_good_order_is_waited_for,
@@ -60,6 +61,15 @@ fn without_guardians_a_short_loss_of_the_api_server_costs_nothing() {
     sim.assert_no_job_for(100 * SEC);
     sim.lose_api(0);
     sim.wait_for_failover(0, 70 * SEC);
+}
+
+fn a_guardian_that_hears_nobody_is_no_witness() {
+    let mut sim = powered(Setup { power: Some(Power::on(&[3])), ..unarmed(4) });
+    sim.inject(Fault::Keeper(3, ProcessFault::Kill(FOREVER)));
+    (0..2).for_each(|node| sim.cut(node, &[1, 2], FOREVER));
+    sim.run_for(20 * SEC);
+    sim.api(Nodes::One(0), ApiFault::Hangs, 45 * SEC);
+    sim.assert_no_job_for(100 * SEC);
 }
 
 fn a_node_that_is_slow_to_return_from_an_api_outage_is_waited_for() {

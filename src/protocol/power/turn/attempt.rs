@@ -1,25 +1,21 @@
-//! Making, starting, stopping and repeating a fence's Job, until one has succeeded (rules 20 to 23).
+//! Making, starting, stopping and repeating a fence's Job, until one has succeeded (rules 20 to 22).
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use super::cause::Cause;
 use super::{Memory, Turn};
-use crate::protocol::agent::API_DEADLINE;
 use crate::protocol::event::EventReason;
 use crate::protocol::failover::Next;
 use crate::protocol::ids::NodeName;
-use crate::protocol::message::FenceReason;
+use crate::protocol::power::liveness::Verdict;
 use crate::protocol::power::plan::{Plan, Template};
 use crate::protocol::power::status::{JobId, Phase, PowerFence};
 use crate::protocol::power::world::{Job, JobOrder, JobState, Jobs, PowerWorld};
-use crate::protocol::record::{Fence, Record, State};
 use crate::protocol::world::{Api, ApiFailure};
 
-/// The name under which the controller makes proofs.
-pub(super) const PROVER: &str = "belay-power";
 /// The pause after the first failed Job, and the longest.
 const BACK_OFF: (Duration, Duration) = (Duration::from_secs(5), Duration::from_secs(300));
+const NO_POD: &str = "it has no pod to fail over";
 
 impl<W: PowerWorld> Turn<'_, W> {
     pub(super) async fn towards_the_fence(
@@ -61,16 +57,22 @@ impl<W: PowerWorld> Turn<'_, W> {
     }
 
     async fn note_failure(&self, fence: &PowerFence, cause: Cause, what: String) -> Api<Next> {
-        let (reason, message) = match cause {
-            Cause::Gone(why) => (EventReason::PowerCancelled, format!("the node is not to be switched off: {why}")),
-            _ => {
-                let (attempt, pause) = (fence.attempts, back_off(fence));
-                let sequel =
-                    format!("The node is not tainted, and if it is lost there is another attempt in {pause:?}");
-                (EventReason::PowerFailed, format!("attempt {attempt} has failed: {what}. {sequel}"))
-            }
-        };
-        self.enter(fence.clone(), Phase::Failing, reason, message).await
+        if let Cause::Gone(why) = cause {
+            return self.cancel(fence, why).await;
+        }
+        let (attempt, pause) = (fence.attempts, back_off(fence));
+        let sequel = format!("The node is not tainted, and if it is lost there is another attempt in {pause:?}");
+        let message = format!("attempt {attempt} has failed: {what}. {sequel}");
+        self.enter(fence.clone(), Phase::Failing, EventReason::PowerFailed, message).await
+    }
+
+    /// Rule 20: a Job that did not succeed may have switched the machine off all the same, so the fence keeps its slot.
+    async fn cancel(&self, fence: &PowerFence, why: &str) -> Api<Next> {
+        if fence.attempts == 0 {
+            return self.publish(None).await;
+        }
+        let message = format!("the node is no longer to be switched off: {why}");
+        self.enter(fence.clone(), Phase::Cancelled, EventReason::PowerCancelled, message).await
     }
 
     async fn between_attempts(&self, fence: &PowerFence, cause: Cause, jobs: &Jobs, memory: &mut Memory) -> Api<Next> {
@@ -79,16 +81,14 @@ impl<W: PowerWorld> Turn<'_, W> {
         if fence.job.is_some() && jobs.have_ended() {
             return self.publish(Some(PowerFence { job: None, ..fence.clone() })).await;
         }
-        let cause = match cause {
-            Cause::Lost if fence.attempts > 0 && self.now < ended + back_off(fence) => return Ok(Next::Later),
-            Cause::Lost if !self.has_pods_to_fail_over().await? => Cause::Gone("it has no pod to fail over"),
-            cause => cause,
-        };
+        // Whoever asked for a fence of a healthy node is yet to read why it failed.
+        let shows_failure = fence.phase == Phase::Failing && fence.job.is_none() && self.verdict == Verdict::Alive;
         match cause {
+            Cause::Lost if fence.attempts > 0 && self.now < ended + back_off(fence) => Ok(Next::Later),
+            Cause::Lost if !self.has_pods_to_fail_over(memory).await? => self.cancel(fence, NO_POD).await,
             Cause::Lost | Cause::Requested => self.attempt(fence, cause == Cause::Requested, memory).await,
-            Cause::Gone(_) if fence.attempts == 0 => self.publish(None).await,
-            // Rule 20: a Job that failed may have switched the machine off all the same.
-            Cause::Gone(_) if fence.job.is_none() && self.is_back(fence, ended) => self.publish(None).await,
+            Cause::Gone(_) if fence.job.is_none() && self.is_back(ended) => self.publish(None).await,
+            Cause::Gone(why) if !shows_failure => self.cancel(fence, why).await,
             Cause::Gone(_) | Cause::Unsure => self.publish(Some(fence.clone())).await,
         }
     }
@@ -102,6 +102,10 @@ impl<W: PowerWorld> Turn<'_, W> {
         };
         if let Err(why) = self.controller.take_slot(self.node, fence).await? {
             return refuse(why).await;
+        }
+        memory.pods = None;
+        if !requested && !self.has_pods_to_fail_over(memory).await? {
+            return self.cancel(fence, NO_POD).await;
         }
         match self.create_job(fence, plan, None, memory).await? {
             Ok(job) => {
@@ -141,42 +145,6 @@ impl<W: PowerWorld> Turn<'_, W> {
             Err(ApiFailure::Denied(why)) => Ok(Err(why.to_string())),
             created => created.inspect(|job| memory.made = Some((job.uid.clone(), self.now))).map(Ok),
         }
-    }
-
-    /// Rule 23. The Job is the proof, but a wrong `fencing/id` makes one succeed for another machine.
-    async fn note_success(&self, fence: &PowerFence, job: &Job, memory: &mut Memory) -> Api<Next> {
-        let ended = memory.ended_at(fence, self.world.now());
-        let unproven = self.member.lease.as_ref().zip(self.member.record()).filter(|(_, record)| {
-            fence.fails_over && record.boot == fence.boot && record.state != State::Fenced && self.node.is_still(record)
-        });
-        let Some((lease, record)) = unproven else {
-            let mut message = format!("Job {} has switched the machine off", job.name);
-            message.extend((!fence.fails_over).then_some("; with fencing/mode=none, its pods are left as they are"));
-            return self.enter(fence.clone(), Phase::Off, EventReason::SwitchedOff, message).await;
-        };
-        if self.controller.liveness.borrow().has_outlived(self.member, ended) {
-            let message = format!(
-                "Job {} has succeeded, yet the node runs on, so it is not tainted; check its fencing/id, and whether \
-                 another machine was switched off",
-                job.name
-            );
-            return self.enter(fence.clone(), Phase::Failing, EventReason::PowerFailed, message).await;
-        }
-        if !self.controller.liveness.borrow().is_silent(self.member, record, self.now) {
-            return Ok(Next::Later);
-        }
-        let proof = Fence {
-            boot: record.boot.clone(),
-            at: humantime::format_rfc3339_millis(self.world.wall_clock()).to_string(),
-            requested: fence.requested.then_some(FenceReason::Operator),
-            prover: PROVER.into(),
-            attested: Vec::new(),
-            job: Some(job.name.clone()),
-            outcome: None,
-            remaining: None,
-        };
-        let fenced = Record { state: State::Fenced, fence: Some(Arc::new(proof)), ..record.successor() };
-        self.world.write_lease(Some(lease), fenced, API_DEADLINE).await.map(|_| Next::Now)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::Turn;
+use super::{Memory, Turn};
 use crate::protocol::event::EventReason;
 use crate::protocol::eviction::Pod;
 use crate::protocol::failover::Next;
@@ -10,9 +10,12 @@ use crate::protocol::node::{Mode, Taint};
 use crate::protocol::power::liveness::Verdict;
 use crate::protocol::power::status::{Phase, PowerFence};
 use crate::protocol::power::world::PowerWorld;
-use crate::protocol::record::{Record, State};
+use crate::protocol::record::Record;
 use crate::protocol::time::Time;
 use crate::protocol::world::Api;
+
+/// A node can be lost for months, and no new pod starts there.
+const LIST_PODS_EVERY: Duration = Duration::from_secs(60);
 
 /// Whether a fence is to go on.
 #[derive(Clone, Copy, PartialEq)]
@@ -27,16 +30,14 @@ pub(super) enum Cause {
 }
 
 impl<W: PowerWorld> Turn<'_, W> {
-    /// The record of the boot that may be switched off, or why none may.
+    /// The record of a node that may be switched off, or why it may not. The record can be of an earlier boot.
     pub(super) fn target(&self) -> Result<&Record, &'static str> {
         let paused = self.node.disarmed_until.is_some_and(|until| until > self.world.wall_clock());
         match self.member.record().filter(|record| record.mode_setting.is_some()) {
             _ if self.plan.is_none() => Err("power fencing is no longer enabled for it"),
             _ if paused => Err("`belay disarm` is in force"),
             None => Err("its agent has no Lease that allows that"),
-            // Rule 8b would bar the taint.
-            Some(record) if !self.node.is_still(record) => Err("it has booted again"),
-            Some(record) if record.state == State::Fenced => Err("its guardians have proven it down"),
+            Some(record) if self.node.shows_withdrawn(&record.boot) => Err("it has withdrawn"),
             Some(_) if matches!(self.node.taint, Taint::Ours(_) | Taint::Foreign) => Err("it is out of service"),
             Some(record) => Ok(record),
         }
@@ -51,7 +52,7 @@ impl<W: PowerWorld> Turn<'_, W> {
     pub(super) fn cause(&self, fence: &PowerFence) -> Cause {
         match (self.target(), self.verdict) {
             (Err(why), _) => Cause::Gone(why),
-            (Ok(record), _) if record.boot != fence.boot => Cause::Gone("it has booted again"),
+            _ if self.has_rebooted(fence) => Cause::Gone("it has booted again"),
             (Ok(record), _) if record.mode_setting == Some(Mode::Observe) => Cause::Gone("it is in observe mode"),
             _ if self.is_requested() => Cause::Requested,
             (_, Verdict::Lost) => Cause::Lost,
@@ -60,19 +61,30 @@ impl<W: PowerWorld> Turn<'_, W> {
         }
     }
 
+    pub(super) fn has_rebooted(&self, fence: &PowerFence) -> bool {
+        self.node.kubelet_boot.as_ref() != Some(&fence.boot)
+    }
+
     /// Whether anything would be gained. A drained node may be in the middle of a firmware update.
-    pub(super) async fn has_pods_to_fail_over(&self) -> Api<bool> {
+    pub(super) async fn has_pods_to_fail_over(&self, memory: &mut Memory) -> Api<bool> {
+        if let Some((has_pods, _)) = memory.pods.filter(|(_, listed)| self.now < *listed + LIST_PODS_EVERY) {
+            return Ok(has_pods);
+        }
         let bound_to_node =
             |pod: &Pod| pod.controller.as_ref().is_some_and(|(_, it)| it == "DaemonSet" || it == "Node");
         let pods = self.world.pods(&self.node.name).await?;
-        Ok(pods.iter().any(|pod| pod.must_go() && !pod.finished && !bound_to_node(pod)))
+        let has_pods = pods.iter().any(|pod| pod.must_go() && !pod.finished && !bound_to_node(pod));
+        memory.pods = Some((has_pods, self.now));
+        Ok(has_pods)
     }
 
-    pub(super) async fn open(&self) -> Api<Next> {
-        let (Ok(record), Some(plan), true) = (self.target(), &self.plan, self.has_work()) else {
+    pub(super) async fn open(&self, memory: &mut Memory) -> Api<Next> {
+        let (Ok(record), Some(plan), Some(boot), true) =
+            (self.target(), &self.plan, &self.node.kubelet_boot, self.has_work())
+        else {
             return self.publish(None).await;
         };
-        if !self.is_requested() && !self.has_pods_to_fail_over().await? {
+        if !self.is_requested() && !self.has_pods_to_fail_over(memory).await? {
             return self.publish(None).await;
         }
         let silence = format!("{}/{}", record.boot, record.counter);
@@ -100,7 +112,7 @@ impl<W: PowerWorld> Turn<'_, W> {
         let fence = PowerFence {
             // A revision of the Node takes one write at most.
             id: self.node.version.revision.clone(),
-            boot: record.boot.clone(),
+            boot: boot.clone(),
             phase: Phase::Pending,
             message: "the node is to be switched off".into(),
             attempts: 0,

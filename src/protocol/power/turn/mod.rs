@@ -6,10 +6,11 @@
 //!           Refused ───►┴ Failing
 //! ```
 //!
-//! A fence that has lost its cause ends from any phase, once its Jobs have.
+//! A fence that has lost its cause is `Cancelled` from any phase before `Off`, until the node is back or lost again.
 
 mod attempt;
 mod cause;
+mod proof;
 mod sequel;
 
 use std::sync::Arc;
@@ -23,7 +24,9 @@ use super::world::{Job, JobState, Jobs, Member, PowerWorld};
 use crate::protocol::VERSION;
 use crate::protocol::event::{EventReason, FenceEvent};
 use crate::protocol::failover::{Failover, Next};
+use crate::protocol::ids::BootId;
 use crate::protocol::node::{Mode, Node};
+use crate::protocol::operator_request::OperatorRequest;
 use crate::protocol::record::Why;
 use crate::protocol::time::Time;
 use crate::protocol::world::Api;
@@ -47,8 +50,12 @@ pub(super) struct Turn<'a, W> {
 /// What a leader remembers of one node. One that has forgotten it only waits longer.
 #[derive(Default)]
 pub(super) struct Memory {
-    /// The attempt whose end it has seen, by its fence's ID and its number, and when.
-    ended: Option<((Arc<str>, u32), Time)>,
+    /// The attempt whose end it has seen, and when. With a hold and without, that is seen twice.
+    ended: Option<((Arc<str>, u32, bool), Time)>,
+    /// Whether the node had pods to fail over, and when they were listed.
+    pods: Option<(bool, Time)>,
+    /// An operator's request, and when it was first seen.
+    request: Option<(OperatorRequest, Time)>,
     /// The UID of the Job that it made last, and when it chose the nodes for that.
     made: Option<(Arc<str>, Time)>,
     failover: Option<Failover>,
@@ -60,9 +67,15 @@ impl Memory {
         self.made.as_ref().is_some_and(|(uid, at)| *uid == job.version.uid && now < *at + START_WITHIN)
     }
 
+    /// Whether a request has stood for too long. The Lease that it quotes cannot show that while the agent is down.
+    fn has_lapsed(&mut self, request: &OperatorRequest, now: Time) -> bool {
+        self.request.take_if(|(known, _)| known != request);
+        now.since(self.request.get_or_insert((request.clone(), now)).1) > OperatorRequest::LAPSE
+    }
+
     /// When the fence's latest attempt was first seen to have ended.
     fn ended_at(&mut self, fence: &PowerFence, now: Time) -> Time {
-        let attempt = (fence.id.clone(), fence.attempts);
+        let attempt = (fence.id.clone(), fence.attempts, fence.job.is_some());
         self.ended.take_if(|(known, _)| *known != attempt);
         self.ended.get_or_insert((attempt, now)).1
     }
@@ -99,14 +112,36 @@ impl<'a, W: PowerWorld> Turn<'a, W> {
         if let Some(stray) = jobs.jobs.iter().find(is_stray) {
             return self.world.delete_job(stray).await.map(|()| Next::Now);
         }
+        let marks = &self.node.power.marks;
+        if marks.request.as_ref().is_some_and(|request| memory.has_lapsed(request, self.now)) {
+            return self
+                .world
+                .mark_node(self.node, &Marks { request: None, ..marks.clone() })
+                .await
+                .map(|()| Next::Now);
+        }
         match fence {
+            // A later boot is lost before it was seen to run on. The machine keeps the slot that it has.
+            Some(fence)
+                if fence.job.is_none()
+                    && let Some(boot) = self.later_lost_boot(fence) =>
+            {
+                let message = "the node has booted again, and is lost again".into();
+                self.publish(Some(PowerFence { boot, phase: Phase::Pending, message, hooked: false, ..fence.clone() }))
+                    .await
+            }
             Some(fence) if fence.phase == Phase::Off => self.after_the_fence(fence, latest, jobs, memory).await,
             Some(fence) => self.towards_the_fence(fence, latest, jobs, memory).await,
             // Someone has removed the status.
             None if !jobs.have_ended() => Ok(Next::Later),
             None if self.node.power.marks.held => self.publish(None).await,
-            None => self.open().await,
+            None => self.open(memory).await,
         }
+    }
+
+    fn later_lost_boot(&self, fence: &PowerFence) -> Option<BootId> {
+        let is_lost = self.verdict == Verdict::Lost && self.target().is_ok();
+        self.node.kubelet_boot.clone().filter(|_| is_lost && self.has_rebooted(fence))
     }
 
     /// The marks of the Node, if it had this fence.
@@ -115,7 +150,7 @@ impl<'a, W: PowerWorld> Turn<'a, W> {
         // Beside observe mode, kube-fencing may still be at work. Otherwise it left that state, and will not remove it.
         let acts = self.target().is_ok_and(|record| record.mode_setting != Some(Mode::Observe));
         let is_spent = self.node.power.fence().is_some() || (acts && self.verdict == Verdict::Alive);
-        let state = phase.map(|phase| phase.state().into()).or_else(|| old.state.clone().filter(|_| !is_spent));
+        let state = phase.and_then(Phase::state).map(Into::into).or_else(|| old.state.clone().filter(|_| !is_spent));
         // A request is good for one attempt.
         let was = self.node.power.fence().map(|fence| fence.phase);
         let served = phase > Some(Phase::Running) && was != phase;

@@ -1,6 +1,6 @@
 //! What follows a Job's success: the failover, the after-hook, and the node's return.
 
-use super::attempt::PROVER;
+use super::proof::PROVER;
 use super::{Memory, Turn};
 use crate::protocol::event::EventReason;
 use crate::protocol::failover::{Evictor, Next};
@@ -32,7 +32,8 @@ impl<W: PowerWorld> Turn<'_, W> {
                 Next::Later if matches!(self.node.taint, Taint::Ours(_) | Taint::Foreign) => {
                     pace = if memory.failover.as_ref().is_some_and(|it| it.held_up) { Next::Done } else { Next::Later }
                 }
-                _ => return Ok(Next::Now),
+                Next::Now => return Ok(Next::Now),
+                Next::Later | Next::Done => return Ok(Next::Later),
             }
         }
         match latest.filter(|job| job.is_hook).map(|hook| (hook, &hook.state)) {
@@ -50,7 +51,7 @@ impl<W: PowerWorld> Turn<'_, W> {
         }
         // Rule 22.
         let job = fence.job.clone().filter(|_| !jobs.have_ended());
-        let is_over = job.is_none() && self.is_back(fence, ended);
+        let is_over = job.is_none() && self.is_back(ended);
         match self.publish((!is_over).then(|| PowerFence { job, ..fence.clone() })).await? {
             Next::Now => Ok(Next::Now),
             _ => Ok(pace),
@@ -63,6 +64,7 @@ impl<W: PowerWorld> Turn<'_, W> {
             && let Some(name) = &plan.after_hook
         {
             let created = match self.world.template(name) {
+                _ if self.has_rebooted(fence) => Err("it was not run, because the node has booted again".into()),
                 _ if !self.controller.liveness.borrow().knows(self.member, self.now) => return Ok(Next::Later),
                 Some(hook) => self.create_job(fence, plan, Some(&hook), memory).await?,
                 None => Err(missing(name).message),
@@ -75,10 +77,9 @@ impl<W: PowerWorld> Turn<'_, W> {
         self.publish(Some(PowerFence { hooked: true, ..fence.clone() })).await
     }
 
-    /// Whether the node is in service again, after a Job that had ended by `ended`.
-    pub(super) fn is_back(&self, fence: &PowerFence, ended: Time) -> bool {
-        let rebooted = self.node.kubelet_boot.as_ref() != Some(&fence.boot);
-        let runs_on = self.controller.liveness.borrow().has_outlived(self.member, ended);
-        (rebooted || runs_on) && !matches!(self.node.taint, Taint::Ours(_))
+    /// Whether the node is in service again, after Jobs that had ended by `ended`. A new boot does not show that, since a
+    /// Job may have ended that one too.
+    pub(super) fn is_back(&self, ended: Time) -> bool {
+        self.controller.liveness.borrow().has_outlived(self.member, ended) && !matches!(self.node.taint, Taint::Ours(_))
     }
 }

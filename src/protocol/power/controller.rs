@@ -28,7 +28,7 @@ const ANSWER_LIFE: Duration = Duration::from_secs(2);
 const AT_ONCE: usize = 64;
 /// The pause between looks at a fence that waits for nothing but an operator. A lost zone has many, so there is also
 /// a least pause for each of them.
-const IDLE: Duration = Duration::from_secs(5);
+pub(super) const IDLE: Duration = Duration::from_secs(5);
 const IDLE_FOR_EACH: Duration = Duration::from_millis(50);
 
 /// One run of one replica.
@@ -137,6 +137,7 @@ impl<W: PowerWorld> Controller<W> {
         }
         let now = self.world.now();
         let watched = Turn::new(self, &member, now);
+        place.memory.note_request(&member.node, now);
         let unchanged = |(until, version, verdict): &(Time, Version, Verdict)| {
             now < *until && *version == member.node.version && *verdict == watched.verdict
         };

@@ -25,6 +25,8 @@ const PROOF_UNLIKELY: Duration = Duration::from_secs(5);
 const PROOF_LIKELY: Duration = Duration::from_secs(60);
 /// How long watches may take to start again once the API server is back.
 const CATCH_UP: Duration = Duration::from_secs(15);
+/// One query can be lost, and a keeper that has just started has a short silence about every node.
+const ENOUGH_QUERIES: u32 = 6;
 /// How far a watch may be behind a guardian.
 const WATCH_LAG: Duration = Duration::from_secs(2);
 
@@ -60,6 +62,9 @@ struct Signs {
     attested: bool,
     /// Enough have answered one query for a proof of their own.
     provable: bool,
+    /// How many queries in a row have found a guardian that hears it, or none.
+    heard_in: u32,
+    unheard_in: u32,
 }
 
 /// Whether a node is there.
@@ -67,6 +72,8 @@ struct Signs {
 pub(super) enum Verdict {
     /// It has renewed a Lease lately.
     Alive,
+    /// It has not, and a guardian hears it.
+    Heard,
     /// It has not, and it is too early to say why.
     Doubtful,
     /// It is lost, and its `fencing/timeout` runs.
@@ -134,6 +141,9 @@ impl Liveness {
         // A silence also starts when a keeper starts, or first hears anyone, and then it says nothing about this node.
         let went = signs.since.before(WATCH_LAG)..signs.since + member.renewal + OVERDUE / 2;
         signs.attested = silences.iter().any(|silence| went.contains(&now.before(*silence)));
+        let in_a_row = |count: u32, holds: bool| if holds { count.saturating_add(1) } else { 0 };
+        let hears = silences.iter().any(|silence| *silence <= record.timing.heartbeat() * 3 / 2);
+        (signs.heard_in, signs.unheard_in) = (in_a_row(signs.heard_in, hears), in_a_row(signs.unheard_in, !hears));
         signs.provable |= silences.len() >= record.guardians.attestations_needed();
     }
 
@@ -168,6 +178,12 @@ impl Liveness {
         if !signs.are_current(member) || (signs.changed && now < signs.since + member.renewal + OVERDUE) {
             return Verdict::Alive;
         }
+        if signs.heard_in >= ENOUGH_QUERIES {
+            return Verdict::Heard;
+        }
+        if !signs.attested && signs.unheard_in < ENOUGH_QUERIES {
+            return Verdict::Doubtful;
+        }
         let lost = |record: &Record| {
             let at = self.lost_at(signs, record)?.max(signs.last() + member.renewal + STALLED);
             let verdict = if now >= at + timeout { Verdict::Lost } else { Verdict::Waiting };
@@ -180,7 +196,7 @@ impl Liveness {
         let delay = record.timing.fence_delay();
         let mut wait = match record.mode().unwrap_or(NodeMode::Armed) {
             // Its guardians have made a proof, and may not live to taint it.
-            _ if record.state == State::Fenced => PROOF_LIKELY + delay,
+            _ if record.state == State::Fenced => (delay + PROOF_LIKELY) * 2,
             // Its guardians report what they would have done.
             NodeMode::Observing if signs.provable => return None,
             NodeMode::Armed if signs.provable => delay * 2 + PROOF_LIKELY,
@@ -212,6 +228,8 @@ impl Signs {
             heard: Time(0),
             attested: false,
             provable: false,
+            heard_in: 0,
+            unheard_in: 0,
         }
     }
 

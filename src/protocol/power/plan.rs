@@ -57,7 +57,9 @@ impl Plan {
     /// The plan for a node with that template, or what is wrong with it. `None` if the node has not opted in.
     pub fn of(node: &Node, template: Option<Arc<Template>>) -> Option<Result<Self, Why>> {
         let default = template.as_ref().filter(|_| !node.control_plane).and_then(|template| template.enabled.as_ref());
-        let enabled = node.enabled.as_ref().or(default)?.eq_ignore_ascii_case("true");
+        // A template that opted the node in may have been deleted, and that must not pass in silence.
+        let was_in = template.is_none() && node.power.status().is_some();
+        let enabled = node.enabled.as_ref().or(default).map_or(was_in, |value| value.eq_ignore_ascii_case("true"));
         enabled.then(|| Self::read(node, template.ok_or_else(|| missing(template_name(node)))?))
     }
 

@@ -1,19 +1,36 @@
 //! The budget: how many nodes may be switched off at one time (rule 20).
 
+use futures::lock::MutexGuard;
+
 use super::Controller;
 use super::status::PowerFence;
 use super::world::{PowerSlot, PowerWorld};
+use crate::protocol::ids::Version;
 use crate::protocol::node::Node;
 use crate::protocol::world::Api;
 
+/// Room in the budget for one fence. Other fences of this replica wait until it is taken or dropped.
+pub(super) struct Claim<'a> {
+    _one_at_a_time: MutexGuard<'a, ()>,
+    /// The write that takes it, unless the fence has a slot already.
+    write: Option<(Option<Version>, Vec<PowerSlot>)>,
+}
+
+impl Claim<'_> {
+    pub async fn take(self, world: &impl PowerWorld) -> Api<()> {
+        let Some((version, slots)) = self.write else { return Ok(()) };
+        world.write_power_slots(version.as_ref(), slots).await
+    }
+}
+
 impl<W: PowerWorld> Controller<W> {
-    /// Takes a slot for this fence, unless it has one, or says why not.
-    pub(super) async fn take_slot(&self, node: &Node, fence: &PowerFence) -> Api<Result<(), String>> {
+    /// Finds room for this fence, or says why there is none.
+    pub(super) async fn find_slot(&self, node: &Node, fence: &PowerFence) -> Api<Result<Claim<'_>, String>> {
         let _one_at_a_time = self.taking_slot.lock().await;
         let slot = PowerSlot { node: node.name.clone(), fence: fence.id.clone() };
         let (version, taken) = self.world.power_slots().await?;
         if taken.contains(&slot) {
-            return Ok(Ok(()));
+            return Ok(Ok(Claim { _one_at_a_time, write: None }));
         }
         let limit = match self.world.power_budget().await? {
             Ok(budget) => budget.slots(self.members.borrow().len() as u32),
@@ -27,12 +44,12 @@ impl<W: PowerWorld> Controller<W> {
         }
         if slots.len() >= limit as usize {
             return Ok(Err(format!(
-                "the budget of {limit} is spent until a node that was switched off is back or deleted; to let more \
+                "the budget of {limit} is spent until a node that has had a Job is back or deleted; to let more \
                  through, raise `budget` in the ConfigMap belay-power"
             )));
         }
         slots.push(slot);
-        self.world.write_power_slots(version.as_ref(), slots).await.map(Ok)
+        Ok(Ok(Claim { _one_at_a_time, write: Some((version, slots)) }))
     }
 
     /// A fence is on its Node before it takes a slot, and its ID never returns. So a slot is free for good once a read

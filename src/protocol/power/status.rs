@@ -73,9 +73,12 @@ pub struct PowerStatus {
 pub struct PowerFence {
     /// No other fence has had it, or will.
     pub id: Arc<str>,
-    /// The boot.
+    /// The boot that the kubelet had reported.
     #[serde(rename = "bootID")]
     pub boot: BootId,
+    /// The one that the agent had. It differs if the node was lost in the middle of its start.
+    #[serde(rename = "agentBootID", default, skip_serializing_if = "Option::is_none")]
+    pub agent_boot: Option<BootId>,
     /// How far it has come.
     pub phase: Phase,
     /// The same for people, with the cause of a refusal or a failure.

@@ -113,6 +113,7 @@ fn is_power_only(node: &Node, hardware: Hardware, desired_mode: &Result<NodeMode
         // kube-fencing's `fencing/mode=taint` is no consent to a watchdog that pauses, even while the template is missing.
         Ok(_) if hardware.is_virtual => node.power.status().is_some() || node.power.template.is_some(),
         Ok(_) => covered && hardware.watchdog_missing,
+        Err(UnarmedReason::NotAnnotated) => covered && (hardware.is_virtual || hardware.watchdog_missing),
         Err(UnarmedReason::UnknownMode(_)) => covered,
         Err(_) => false,
     }

@@ -161,6 +161,9 @@ pub(super) fn first_record(
         || reset_reason.as_ref().is_some_and(|note| note.contains(&FenceReason::Operator.to_string()));
     let counts = ended_armed.is_some() && !asked;
     let last_reset = ended_armed.map(|_| {
+        if let Some(fence) = fenced.filter(|fence| fence.job.is_some()) {
+            return format!("the last boot ended in a power fence: {}", fence.summary()).into();
+        }
         let cause = reset_reason.as_deref().unwrap_or("it left no note, as after a crash, a hang or a power cut");
         let sequel = fenced.map_or("It was not fenced".into(), |fence| format!("It was fenced: {}", fence.summary()));
         format!("the last boot ended while armed: {cause}. {sequel}").into()
@@ -176,7 +179,7 @@ pub(super) fn first_record(
         observing: false,
         why: Some(UnarmedReason::Starting.why()),
         on_isolation: None,
-        mode_setting: None,
+        mode_setting: (!facts.view.stopping).then_some(facts.settings.mode),
         epoch: old.map(|old| old.epoch).unwrap_or_default(),
         timing: facts.settings.params.timing,
         addresses: keeper_addresses(facts, node.map_or(&[], |node| &node.addresses)),

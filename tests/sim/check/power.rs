@@ -23,8 +23,8 @@ const LATE: Nanos = 80 * SEC;
 pub(super) fn job_starts(truth: &State, by: usize, job: &Job) -> Result<(), String> {
     let (node, now) = (job.victim, truth.now);
     require!(job.avoid.contains(&node), "a Job may run on its victim n{node}");
-    let same =
-        |other: &&Job| (&other.victim_uid, &other.boot, other.is_hook) == (&job.victim_uid, &job.boot, job.is_hook);
+    let about = |it: &Job| (it.victim_uid.clone(), it.boot.clone(), it.agent_boot.clone(), it.is_hook);
+    let same = |other: &&Job| about(other) == about(job);
     let has_served = |other: &Job| other.state == JobState::Succeeded && !truth.hosts[node].runs(&job.boot);
     let twice = truth.api.jobs.iter().filter(same).any(|other| other.is_running() || has_served(other));
     require!(!twice, "a second Job is started for {}", job.boot);

@@ -17,6 +17,10 @@ scenarios![
     a_leader_that_wakes_late_starts_nothing,
     a_job_that_another_leader_left_unstarted_is_made_anew,
     a_job_that_hits_another_machine_is_no_proof,
+    a_later_boot_that_only_its_agent_has_reported_gets_a_job_of_its_own,
+    a_job_is_stopped_when_only_the_guardians_hear_the_node_again,
+    a_request_can_be_made_again_and_lasts_for_as_long_as_its_job,
+    a_template_that_makes_no_job_takes_no_slot_and_one_that_is_deleted_is_missed,
     a_boot_that_a_job_ends_before_its_agent_has_started_fails_over_too,
     a_node_that_is_tainted_by_hand_meanwhile_is_no_longer_failing,
     a_node_whose_guardians_die_after_their_proof_is_switched_off,
@@ -59,7 +63,7 @@ impl Sim {
         self.inject(Fault::Disrupt(Disruption::Bmc(0, fault), span));
     }
 
-    fn leader(&self) -> usize {
+    pub(super) fn leader(&self) -> usize {
         index(&self.state().api.leader.as_ref().expect("a leader").1)
     }
 
@@ -246,7 +250,7 @@ fn a_node_whose_guardians_die_after_their_proof_is_switched_off() {
     sim.inject(Fault::Crash(0, FOREVER));
     sim.wait_for(10 * SEC, |state| state.coverage[Seen::Fence] == 1);
     (1..4).for_each(|guardian| sim.inject(Fault::Agent(guardian, ProcessFault::Kill(FOREVER))));
-    sim.wait_for_failover(0, 80 * SEC);
+    sim.wait_for_failover(0, 140 * SEC);
 }
 
 fn a_request_that_is_left_behind_lapses_although_the_agent_is_down() {
@@ -258,6 +262,54 @@ fn a_request_that_is_left_behind_lapses_although_the_agent_is_down() {
     sim.set_power(|power| power.budget = Budget::DEFAULT);
     sim.run_for(60 * SEC);
     assert_eq!((sim.count(Seen::JobStarted), phase(&sim.state(), 0)), (0, None));
+}
+
+fn a_later_boot_that_only_its_agent_has_reported_gets_a_job_of_its_own() {
+    let mut setup = unarmed(4);
+    setup.machines[0].kubelet_starts_in = FOREVER;
+    let mut sim = powered(setup);
+    sim.set_power(|power| power.off_for = SEC);
+    sim.inject(Fault::RequestPowerFence(0));
+    sim.wait_for(10 * SEC, |state| state.api.node(0).unwrap().agent_boot == Some("n0.boot2".into()));
+    sim.isolate(&[0], FOREVER);
+    sim.set_power(|power| power.off_for = FOREVER);
+    sim.wait_for_failover(0, 100 * SEC);
+    assert_eq!(sim.count(Seen::SwitchedOff), 2);
+}
+
+fn a_job_is_stopped_when_only_the_guardians_hear_the_node_again() {
+    let mut sim = powered(unarmed(4));
+    sim.bmc(BmcFault::Hangs, 30 * SEC);
+    sim.inject(Fault::Partition(vec![0], 20 * SEC));
+    sim.lose_api(0);
+    sim.run_for(200 * SEC);
+    assert_eq!((sim.count(Seen::JobStarted), sim.count(Seen::SwitchedOff)), (1, 0));
+}
+
+fn a_request_can_be_made_again_and_lasts_for_as_long_as_its_job() {
+    let mut sim = powered(unarmed(4));
+    sim.inject(Fault::Terminate(0, FOREVER));
+    sim.run_for(2 * SEC);
+    sim.inject(Fault::Crash(0, FOREVER));
+    sim.bmc(BmcFault::Fails, 20 * SEC);
+    sim.inject(Fault::RequestPowerFence(0));
+    sim.run_for(100 * SEC);
+    sim.bmc(BmcFault::Hangs, 100 * SEC);
+    sim.inject(Fault::RequestPowerFence(0));
+    sim.wait_for_failover(0, 110 * SEC);
+    assert_eq!(sim.count(Seen::JobStarted), 2);
+}
+
+fn a_template_that_makes_no_job_takes_no_slot_and_one_that_is_deleted_is_missed() {
+    let mut sim = powered(unarmed(5));
+    sim.set_power(|power| power.template().node_name = Some("n1".into()));
+    sim.isolate(&[0, 1], FOREVER);
+    sim.run_for(30 * SEC);
+    assert_eq!((phase(&sim.state(), 0), sim.state().api.power_slots.1.len()), (Some(Phase::Refused), 0));
+    sim.set_power(|power| power.templates.clear());
+    sim.run_for(10 * SEC);
+    let problem = sim.state().api.node(2).unwrap().power.status().and_then(|status| status.problem.clone());
+    assert_eq!(problem.unwrap().reason, "TemplateMissing");
 }
 
 fn an_operator_can_have_a_healthy_node_switched_off() {

@@ -3,7 +3,7 @@
 use super::power::{powered, unarmed};
 use super::*;
 use crate::protocol::node::Mode;
-use crate::world::Power;
+use crate::world::{MS, Power};
 
 scenarios![
     nobody_is_switched_off_while_only_udp_is_blocked,
@@ -51,6 +51,15 @@ fn a_node_that_its_guardians_hear_is_not_switched_off() {
     let mut sim = powered(unarmed(4));
     sim.lose_api(0);
     sim.assert_no_job_for(300 * SEC);
+    // The next leader has asked nobody yet, and its first queries are lost.
+    let leader = sim.leader();
+    sim.inject(Fault::Controller(leader, ProcessFault::Kill(FOREVER)));
+    sim.link(Nodes::One(5 - leader), Nodes::All, LinkFault::Cut, FOREVER);
+    sim.wait_for(20 * SEC, |state| state.coverage[Seen::LeaderChanged] == 1);
+    sim.assert_no_job_for(1_500 * MS);
+    sim.inject(Fault::Heal);
+    sim.lose_api(0);
+    sim.assert_no_job_for(100 * SEC);
 }
 
 fn without_guardians_a_short_loss_of_the_api_server_costs_nothing() {

@@ -7,6 +7,7 @@ use super::{Memory, Turn};
 use crate::protocol::event::EventReason;
 use crate::protocol::failover::Next;
 use crate::protocol::ids::NodeName;
+use crate::protocol::power::controller::IDLE;
 use crate::protocol::power::liveness::Verdict;
 use crate::protocol::power::plan::{Plan, Template};
 use crate::protocol::power::status::{JobId, Phase, PowerFence};
@@ -77,6 +78,7 @@ impl<W: PowerWorld> Turn<'_, W> {
 
     async fn between_attempts(&self, fence: &PowerFence, cause: Cause, jobs: &Jobs, memory: &mut Memory) -> Api<Next> {
         let ended = memory.ended_at(fence, self.now);
+        let due = ended + back_off(fence);
         // Rule 22.
         if fence.job.is_some() && jobs.have_ended() {
             return self.publish(Some(PowerFence { job: None, ..fence.clone() })).await;
@@ -84,7 +86,9 @@ impl<W: PowerWorld> Turn<'_, W> {
         // Whoever asked for a fence of a healthy node is yet to read why it failed.
         let shows_failure = fence.phase == Phase::Failing && fence.job.is_none() && self.verdict == Verdict::Alive;
         match cause {
-            Cause::Lost if fence.attempts > 0 && self.now < ended + back_off(fence) => Ok(Next::Later),
+            Cause::Lost if fence.attempts > 0 && self.now < due => {
+                Ok(if self.now + IDLE < due { Next::Done } else { Next::Later })
+            }
             Cause::Lost if !self.has_pods_to_fail_over(memory).await? => self.cancel(fence, NO_POD).await,
             Cause::Lost | Cause::Requested => self.attempt(fence, cause == Cause::Requested, memory).await,
             Cause::Gone(_) if fence.job.is_none() && self.is_back(ended) => self.publish(None).await,
@@ -100,15 +104,18 @@ impl<W: PowerWorld> Turn<'_, W> {
             Some(Err(why)) => return refuse(why.message.clone()).await,
             _ => return Ok(Next::Later),
         };
-        if let Err(why) = self.controller.take_slot(self.node, fence).await? {
-            return refuse(why).await;
-        }
+        let claim = match self.controller.find_slot(self.node, fence).await? {
+            Ok(claim) => claim,
+            Err(why) => return refuse(why).await,
+        };
         memory.pods = None;
         if !requested && !self.has_pods_to_fail_over(memory).await? {
             return self.cancel(fence, NO_POD).await;
         }
         match self.create_job(fence, plan, None, memory).await? {
             Ok(job) => {
+                // Only now, so that a template from which no Job can be made keeps no other node waiting.
+                claim.take(self.world).await?;
                 let attempts = fence.attempts + 1;
                 let message = format!("attempt {attempts}: Job {} is being started", job.name);
                 let (phase, job, fails_over) = (Phase::Running, Some(job), plan.fails_over());
@@ -127,11 +134,12 @@ impl<W: PowerWorld> Turn<'_, W> {
         hook: Option<&Template>,
         memory: &mut Memory,
     ) -> Api<Result<JobId, String>> {
+        let chosen = self.world.now();
         let (avoid, nodes): (Vec<NodeName>, _) = {
             let (members, liveness) = (self.controller.members.borrow(), self.controller.liveness.borrow());
-            let unfit = members.values().filter(|it| {
-                it.node.name == self.node.name || it.node.power.marks.held || !liveness.is_up(it, self.world.now())
-            });
+            let unfit = members
+                .values()
+                .filter(|it| it.node.name == self.node.name || it.node.power.marks.held || !liveness.is_up(it, chosen));
             (unfit.map(|member| member.node.name.clone()).collect(), members.len())
         };
         let template = hook.unwrap_or(&plan.template);
@@ -143,7 +151,7 @@ impl<W: PowerWorld> Turn<'_, W> {
         }
         match self.world.create_job(JobOrder { node: self.node, fence, plan, hook, avoid }).await {
             Err(ApiFailure::Denied(why)) => Ok(Err(why.to_string())),
-            created => created.inspect(|job| memory.made = Some((job.uid.clone(), self.now))).map(Ok),
+            created => created.inspect(|job| memory.made = Some((job.uid.clone(), chosen))).map(Ok),
         }
     }
 }

@@ -44,9 +44,16 @@ impl<W: PowerWorld> Turn<'_, W> {
     }
 
     pub(super) fn is_requested(&self) -> bool {
-        let request = self.node.power.marks.request.as_ref().zip(self.member.record());
+        let record = self.member.record().filter(|record| self.node.is_still(record));
         // The node's own clock, as its Lease last gave it, tells the request's age.
-        request.is_some_and(|(it, record)| it.stands(&record.boot, Time(0) + Duration::from_secs(record.uptime)))
+        self.node.power.marks.request.as_ref().zip(record).is_some_and(|(request, record)| {
+            self.serves_request() || request.stands(&record.boot, Time(0) + Duration::from_secs(record.uptime))
+        })
+    }
+
+    /// Whether a Job is at work for a request, which then lasts for as long as that Job.
+    pub(super) fn serves_request(&self) -> bool {
+        self.node.power.fence().is_some_and(|fence| fence.phase == Phase::Running && fence.requested)
     }
 
     pub(super) fn cause(&self, fence: &PowerFence) -> Cause {
@@ -57,12 +64,14 @@ impl<W: PowerWorld> Turn<'_, W> {
             _ if self.is_requested() => Cause::Requested,
             (_, Verdict::Lost) => Cause::Lost,
             (_, Verdict::Alive) => Cause::Gone("it is up, and no operator asks for a fence"),
+            (_, Verdict::Heard) => Cause::Gone("its guardians hear it"),
             (_, Verdict::Doubtful | Verdict::Waiting) => Cause::Unsure,
         }
     }
 
     pub(super) fn has_rebooted(&self, fence: &PowerFence) -> bool {
-        self.node.kubelet_boot.as_ref() != Some(&fence.boot)
+        let (boot, agent_boot) = (Some(&fence.boot), self.node.agent_boot.as_ref());
+        self.node.kubelet_boot.as_ref() != boot || ![boot, fence.agent_boot.as_ref()].contains(&agent_boot)
     }
 
     /// Whether anything would be gained. A drained node may be in the middle of a firmware update.
@@ -78,9 +87,26 @@ impl<W: PowerWorld> Turn<'_, W> {
         Ok(has_pods)
     }
 
+    /// A fence of the boot that the Node shows.
+    pub(super) fn new_fence(&self) -> Option<PowerFence> {
+        Some(PowerFence {
+            // A revision of the Node takes one write at most.
+            id: self.node.version.revision.clone(),
+            boot: self.node.kubelet_boot.clone()?,
+            agent_boot: self.node.agent_boot.clone(),
+            phase: Phase::Pending,
+            message: "the node is to be switched off".into(),
+            attempts: 0,
+            job: None,
+            requested: false,
+            fails_over: false,
+            hooked: false,
+        })
+    }
+
     pub(super) async fn open(&self, memory: &mut Memory) -> Api<Next> {
-        let (Ok(record), Some(plan), Some(boot), true) =
-            (self.target(), &self.plan, &self.node.kubelet_boot, self.has_work())
+        let (Ok(record), Some(plan), Some(fence), true) =
+            (self.target(), &self.plan, self.new_fence(), self.has_work())
         else {
             return self.publish(None).await;
         };
@@ -109,18 +135,6 @@ impl<W: PowerWorld> Turn<'_, W> {
             self.announce(EventReason::PowerRefused, silence, message);
             return self.publish(None).await;
         }
-        let fence = PowerFence {
-            // A revision of the Node takes one write at most.
-            id: self.node.version.revision.clone(),
-            boot: boot.clone(),
-            phase: Phase::Pending,
-            message: "the node is to be switched off".into(),
-            attempts: 0,
-            job: None,
-            requested: false,
-            fails_over: false,
-            hooked: false,
-        };
         match plan.as_ref().ok().filter(|_| self.cause(&fence) == Cause::Unsure) {
             Some(plan) => {
                 let message = format!("the node is lost, and has {:?} to come back (fencing/timeout)", plan.timeout);

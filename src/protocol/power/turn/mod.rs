@@ -24,7 +24,6 @@ use super::world::{Job, JobState, Jobs, Member, PowerWorld};
 use crate::protocol::VERSION;
 use crate::protocol::event::{EventReason, FenceEvent};
 use crate::protocol::failover::{Failover, Next};
-use crate::protocol::ids::BootId;
 use crate::protocol::node::{Mode, Node};
 use crate::protocol::operator_request::OperatorRequest;
 use crate::protocol::record::Why;
@@ -54,8 +53,8 @@ pub(super) struct Memory {
     ended: Option<((Arc<str>, u32, bool), Time)>,
     /// Whether the node had pods to fail over, and when they were listed.
     pods: Option<(bool, Time)>,
-    /// An operator's request, and when it was first seen.
-    request: Option<(OperatorRequest, Time)>,
+    /// Since when the Node has had a request. The Lease that it quotes cannot tell its age while the agent is down.
+    requested: Option<Time>,
     /// The UID of the Job that it made last, and when it chose the nodes for that.
     made: Option<(Arc<str>, Time)>,
     failover: Option<Failover>,
@@ -67,10 +66,9 @@ impl Memory {
         self.made.as_ref().is_some_and(|(uid, at)| *uid == job.version.uid && now < *at + START_WITHIN)
     }
 
-    /// Whether a request has stood for too long. The Lease that it quotes cannot show that while the agent is down.
-    fn has_lapsed(&mut self, request: &OperatorRequest, now: Time) -> bool {
-        self.request.take_if(|(known, _)| known != request);
-        now.since(self.request.get_or_insert((request.clone(), now)).1) > OperatorRequest::LAPSE
+    /// Notes the Node's request. A second one for a dead node reads like the first, so its absence must be noted too.
+    pub fn note_request(&mut self, node: &Node, now: Time) {
+        self.requested = node.power.marks.request.as_ref().map(|_| self.requested.unwrap_or(now));
     }
 
     /// When the fence's latest attempt was first seen to have ended.
@@ -113,7 +111,10 @@ impl<'a, W: PowerWorld> Turn<'a, W> {
             return self.world.delete_job(stray).await.map(|()| Next::Now);
         }
         let marks = &self.node.power.marks;
-        if marks.request.as_ref().is_some_and(|request| memory.has_lapsed(request, self.now)) {
+        memory.note_request(self.node, self.now);
+        if memory.requested.is_some_and(|since| self.now.since(since) > OperatorRequest::LAPSE)
+            && !self.serves_request()
+        {
             return self
                 .world
                 .mark_node(self.node, &Marks { request: None, ..marks.clone() })
@@ -124,11 +125,13 @@ impl<'a, W: PowerWorld> Turn<'a, W> {
             // A later boot is lost before it was seen to run on. The machine keeps the slot that it has.
             Some(fence)
                 if fence.job.is_none()
-                    && let Some(boot) = self.later_lost_boot(fence) =>
+                    && self.has_rebooted(fence)
+                    && self.verdict == Verdict::Lost
+                    && self.target().is_ok() =>
             {
                 let message = "the node has booted again, and is lost again".into();
-                self.publish(Some(PowerFence { boot, phase: Phase::Pending, message, hooked: false, ..fence.clone() }))
-                    .await
+                let (id, attempts) = (fence.id.clone(), fence.attempts);
+                self.publish(self.new_fence().map(|new| PowerFence { id, attempts, message, ..new })).await
             }
             Some(fence) if fence.phase == Phase::Off => self.after_the_fence(fence, latest, jobs, memory).await,
             Some(fence) => self.towards_the_fence(fence, latest, jobs, memory).await,
@@ -137,11 +140,6 @@ impl<'a, W: PowerWorld> Turn<'a, W> {
             None if self.node.power.marks.held => self.publish(None).await,
             None => self.open(memory).await,
         }
-    }
-
-    fn later_lost_boot(&self, fence: &PowerFence) -> Option<BootId> {
-        let is_lost = self.verdict == Verdict::Lost && self.target().is_ok();
-        self.node.kubelet_boot.clone().filter(|_| is_lost && self.has_rebooted(fence))
     }
 
     /// The marks of the Node, if it had this fence.

@@ -8,7 +8,6 @@ use crate::protocol::event::EventReason;
 use crate::protocol::failover::Next;
 use crate::protocol::message::FenceReason;
 use crate::protocol::node::Edit;
-use crate::protocol::power::liveness::Verdict;
 use crate::protocol::power::status::{Phase, PowerFence};
 use crate::protocol::power::world::{Job, PowerWorld};
 use crate::protocol::record::{Fence, Record, State};
@@ -28,7 +27,7 @@ impl<W: PowerWorld> Turn<'_, W> {
         let (Some(lease), Some(record)) = (&self.member.lease, self.member.record()) else {
             return switched_off("; the node has lost its Lease, so it cannot be tainted").await;
         };
-        if self.has_rebooted(fence) || (record.boot != fence.boot && self.verdict == Verdict::Alive) {
+        if self.has_rebooted(fence) {
             return switched_off("; it has booted again since, so it is not tainted").await;
         }
         if record.state == State::Fenced && record.boot == fence.boot {
@@ -48,7 +47,7 @@ impl<W: PowerWorld> Turn<'_, W> {
         if !fence.fails_over {
             return switched_off("; with fencing/mode=none, its pods are left as they are").await;
         }
-        // The boot ended before its agent had reported it, and rule 8b wants that word.
+        // The node was lost between the two reports of a boot, and rule 8b wants them to agree.
         if self.node.agent_boot.as_ref() != Some(&fence.boot) {
             return self.world.edit_node(self.node, Edit::SetBootId(fence.boot.clone())).await.map(|()| Next::Now);
         }

@@ -30,7 +30,8 @@ impl<W: PowerWorld> Turn<'_, W> {
             match evictor.fail_over(lease, record, &mut memory.failover, async {}).await? {
                 // Pods that remain hold up neither the hook nor the end of the hold.
                 Next::Later if matches!(self.node.taint, Taint::Ours(_) | Taint::Foreign) => {
-                    pace = if memory.failover.as_ref().is_some_and(|it| it.held_up) { Next::Done } else { Next::Later }
+                    let held_up = memory.failover.as_ref().is_some_and(|it| it.held_up);
+                    pace = if held_up || self.node.taint == Taint::Foreign { Next::Done } else { Next::Later }
                 }
                 Next::Now => return Ok(Next::Now),
                 Next::Later | Next::Done => return Ok(Next::Later),

@@ -11,7 +11,7 @@ use axum::routing::{get, patch};
 use axum::{Json, Router};
 use serde_json::{Value, json};
 
-use crate::{belay, text};
+use crate::{belay, serve_api, text};
 
 const UNTIL: &str = "belay.dev/disarmed-until";
 
@@ -92,16 +92,7 @@ fn disarm(api: &Shared, words: &str) -> Output {
         .route("/api/v1/nodes", list(Api::node))
         .route("/apis/coordination.k8s.io/v1/namespaces/belay-system/leases", list(Api::lease))
         .route("/api/v1/nodes/{name}", patch(annotate));
-    let runtime = tokio::runtime::Runtime::new().unwrap();
-    let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
-    let kubeconfig = json!({
-        "current-context": "c",
-        "clusters": [{"name": "c", "cluster": {"server": format!("http://{}", listener.local_addr().unwrap())}}],
-        "contexts": [{"name": "c", "context": {"cluster": "c"}}],
-    });
-    runtime.spawn(axum::serve(listener, routes.with_state(api.clone())).into_future());
-    let dir = tempfile::tempdir().unwrap();
-    std::fs::write(dir.path().join("kubeconfig"), kubeconfig.to_string()).unwrap();
+    let (_server, dir) = serve_api(routes.with_state(api.clone()));
     belay(&format!("disarm --kubeconfig kubeconfig {words}")).current_dir(&dir).output().unwrap()
 }
 

@@ -29,3 +29,18 @@ fn text(bytes: &[u8]) -> &str {
 fn repo(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
 }
+
+/// Serves a mock of the API server for as long as the runtime lives. The folder has a `kubeconfig` for it.
+fn serve_api(routes: axum::Router) -> (tokio::runtime::Runtime, tempfile::TempDir) {
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
+    let kubeconfig = serde_json::json!({
+        "current-context": "c",
+        "clusters": [{"name": "c", "cluster": {"server": format!("http://{}", listener.local_addr().unwrap())}}],
+        "contexts": [{"name": "c", "context": {"cluster": "c"}}],
+    });
+    runtime.spawn(axum::serve(listener, routes).into_future());
+    let dir = tempfile::tempdir().unwrap();
+    std::fs::write(dir.path().join("kubeconfig"), kubeconfig.to_string()).unwrap();
+    (runtime, dir)
+}

@@ -13,7 +13,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::{Value, json};
 
-use crate::{belay, text};
+use crate::{belay, serve_api, text};
 
 const REQUEST: &str = "power.belay.dev/request";
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces";
@@ -126,16 +126,7 @@ fn run(api: Api, words: &str, meanwhile: impl FnOnce(&Shared, &Child)) -> (Outpu
         )
         .route(&format!("{LEASES}/belay-system/leases/n1"), read(|api| answer(200, api.lease())))
         .route(&format!("{LEASES}/belay-power/leases/belay-power"), read(|api| answer(api.leader, renewed(0))));
-    let runtime = tokio::runtime::Runtime::new().unwrap();
-    let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
-    let kubeconfig = json!({
-        "current-context": "c",
-        "clusters": [{"name": "c", "cluster": {"server": format!("http://{}", listener.local_addr().unwrap())}}],
-        "contexts": [{"name": "c", "context": {"cluster": "c"}}],
-    });
-    runtime.spawn(axum::serve(listener, routes.with_state(api.clone())).into_future());
-    let dir = tempfile::tempdir().unwrap();
-    std::fs::write(dir.path().join("kubeconfig"), kubeconfig.to_string()).unwrap();
+    let (_server, dir) = serve_api(routes.with_state(api.clone()));
     let mut command = belay(&format!("{words} --kubeconfig kubeconfig"));
     let child = command.current_dir(&dir).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
     let child = child.unwrap();

@@ -802,15 +802,15 @@ pub const MUTANTS: &[Mutant] = &[
     },
     Mutant {
         rule: "18",
-        fault: "guardians are not asked",
-        edits: &[("power/controller.rs", ".filter(|_| watched.is_suspect()", "@ && !BROKEN")],
+        fault: "guardians' answers do not count",
+        edits: &[("power/controller.rs", "record, &silences", "record, if BROKEN { &[] } else { &silences }")],
         scenario: "a_node_that_its_guardians_hear_is_not_switched_off",
         objection: "a guardian hears it",
     },
     Mutant {
         rule: "18",
         fault: "a loss that no guardian saw takes no longer",
-        edits: &[("power/liveness.rs", "if !signs.attested", "@ && !BROKEN")],
+        edits: &[("power/liveness.rs", "if !signs.attested {", "if !signs.attested && !BROKEN {")],
         scenario: "without_guardians_a_short_loss_of_the_api_server_costs_nothing",
         objection: "no guardian can tell why",
     },

@@ -3,11 +3,13 @@
 use super::*;
 use crate::protocol::budget::Budget;
 use crate::protocol::power::status::Phase;
+use crate::seed::BRISK;
 use crate::world::{BmcFault, Device, JobPod, MS, Power};
 
 scenarios![
     a_node_without_a_watchdog_is_switched_off_fails_over_and_rejoins,
     a_lost_zone_is_switched_off_within_the_budget_by_the_other_replica,
+    a_zone_of_more_nodes_than_have_turns_at_once_fails_over,
     a_job_that_fails_is_repeated_ever_later_and_taints_nothing,
     a_job_that_hangs_is_ended_and_repeated,
     a_job_that_failed_keeps_its_slot_until_the_node_is_back,
@@ -115,6 +117,17 @@ fn a_lost_zone_is_switched_off_within_the_budget_by_the_other_replica() {
     sim.set_power(|power| power.budget = Budget::Percent(50));
     zone.into_iter().for_each(|node| sim.wait_for_failover(node, 15 * SEC));
     assert_eq!(sim.count(Seen::JobStarted), unprovable);
+}
+
+fn a_zone_of_more_nodes_than_have_turns_at_once_fails_over() {
+    let mut setup = unarmed(160);
+    setup.settings.params.timing = BRISK;
+    setup.machines.iter_mut().enumerate().for_each(|(node, it)| it.zone = Some(if node < 80 { "a" } else { "b" }));
+    let mut sim = powered(setup);
+    sim.set_power(|power| power.budget = Budget::Percent(50));
+    sim.isolate(&Vec::from_iter(0..80), FOREVER);
+    sim.wait_for(30 * SEC, |state| state.coverage[Seen::Taint] == 80);
+    assert_eq!(sim.count(Seen::JobStarted), 80);
 }
 
 fn a_job_that_fails_is_repeated_ever_later_and_taints_nothing() {

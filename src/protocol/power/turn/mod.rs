@@ -49,8 +49,8 @@ pub(super) struct Turn<'a, W> {
 /// What a leader remembers of one node. One that has forgotten it only waits longer.
 #[derive(Default)]
 pub(super) struct Memory {
-    /// The attempt whose end it has seen, and when. With a hold and without, that is seen twice.
-    ended: Option<((Arc<str>, u32, bool), Time)>,
+    /// The attempt whose end it has seen, and when.
+    ended: Option<(Attempt, Time)>,
     /// Whether the node had pods to fail over, and when they were listed.
     pods: Option<(bool, Time)>,
     /// Since when the Node has had a request. The Lease that it quotes cannot tell its age while the agent is down.
@@ -59,6 +59,9 @@ pub(super) struct Memory {
     made: Option<(Arc<str>, Time)>,
     failover: Option<Failover>,
 }
+
+/// A fence's ID, its number of Jobs, and whether any may still run.
+type Attempt = (Arc<str>, u32, bool);
 
 impl Memory {
     /// Whether the Job is this leader's, and new. The nodes that an older one may run on need no longer be up.

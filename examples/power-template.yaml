@@ -12,6 +12,15 @@ template:
   spec:
     restartPolicy: OnFailure
     automountServiceAccountToken: false
+    # Root on the node of this pod can read the password, so keep it to the nodes that may run the controller.
+    affinity:
+      nodeAffinity:
+        requiredDuringSchedulingIgnoredDuringExecution:
+          nodeSelectorTerms:
+            - matchExpressions: [{key: node-role.kubernetes.io/control-plane, operator: Exists}]
+            - matchExpressions: [{key: node-restriction.kubernetes.io/belay-power, operator: Exists}]
+    tolerations:
+      - {key: node-role.kubernetes.io/control-plane, operator: Exists}
     securityContext: {runAsNonRoot: true, runAsUser: 65532, seccompProfile: {type: RuntimeDefault}}
     containers:
       - name: fence

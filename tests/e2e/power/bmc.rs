@@ -4,12 +4,12 @@ use serde_json::json;
 
 use lab::power::PowerCommand::{Off, On};
 use lab::power::power_template;
-use lab::{Kind, Lab, Spec, eventually, secs};
+use lab::{Kind, Lab, NodeSpec, Spec, eventually, secs};
 
 #[test]
 #[ignore = "slow: run by make test-long"]
 fn the_example_template_switches_a_node_off_and_on_unless_its_bmc_fails_or_hangs() {
-    let lab = Lab::take(Spec::new("bmc").nodes(2).setup(Lab::add_bmcs));
+    let lab = Lab::take(Spec::new("bmc").nodes(2).node(1, NodeSpec::default().hosts_power()).setup(Lab::add_bmcs));
     let (namespace, node, bmc) = (lab.namespace("bmc"), lab.node("n2"), lab.bmc("n2"));
     lab.apply_power_template(&namespace);
     let succeeds = |name: &str, action: &str| {

@@ -22,6 +22,7 @@ mod gate;
 mod group;
 mod idle;
 mod nics;
+mod power;
 mod recovery;
 mod restart;
 mod seal;
@@ -66,6 +67,8 @@ enum Part {
     /// From a crash or a node's loss until a job works again, beside stock Kubernetes
     #[value(alias = "failover")]
     Recovery,
+    /// From a cut until a power fence, beside the moment that kube-fencing waits for
+    Power,
     /// The time and the API traffic of a restart of up to 500 ranks
     Restart,
     /// From the last pod's call to every pod's release, beside DNS loops
@@ -95,6 +98,7 @@ fn main() {
         scenario::step(format!("## {name}"));
         let tables = match part {
             Part::Recovery => recovery::run(&args.faults, runs, args.stock_runs, &folder.join("failover.svg")),
+            Part::Power => power::run(args.runs),
             Part::Restart => restart::run(&args.agents, runs.min(3)),
             Part::Barrier => barrier::run(runs),
             Part::Nics => nics::run(runs * 3),

@@ -112,7 +112,8 @@ fn is_power_only(node: &Node, hardware: Hardware, desired_mode: &Result<NodeMode
     match desired_mode {
         // kube-fencing's `fencing/mode=taint` is no consent to a watchdog that pauses, even while the template is missing.
         Ok(_) if hardware.is_virtual => node.power.status().is_some() || node.power.template.is_some(),
-        Ok(_) => covered && hardware.watchdog_missing,
+        // The mode `none` may come from the template, and rules a failover out as it does on the Node.
+        Ok(_) => covered && (hardware.watchdog_missing || node.power.status().is_some_and(|it| !it.fails_over)),
         Err(UnarmedReason::NotAnnotated) => covered && (hardware.is_virtual || hardware.watchdog_missing),
         Err(UnarmedReason::UnknownMode(_)) => covered,
         Err(_) => false,

@@ -60,7 +60,7 @@ fn living(truth: &State, node: usize, object: &Node, record: &Record, peers: boo
         Mode::Taint => annotated || (object.mode.is_none() && !object.control_plane && !needs_consent),
     };
     let able = !matches!(host.machine.device, Device::Missing | Device::Busy | Device::StopsOnClose);
-    let power_only = host.machine.is_virtual && object.power.status().is_some();
+    let power_only = object.power.status().is_some_and(|status| host.machine.is_virtual || !status.fails_over);
     let paused = object.disarmed_until.is_some_and(|until| until > truth.wall_clock(node));
     let allowed = object.enabled.as_deref() != Some("false") && object.taint == Taint::Absent && !banned && !paused;
     if !(wanted && able && allowed && peers && !power_only) {

@@ -335,8 +335,10 @@ fn an_operator_can_have_a_healthy_node_switched_off() {
 }
 
 fn mode_none_runs_the_job_and_its_hook_once_and_taints_nothing() {
-    let mut sim = powered(unarmed(4));
-    sim.inject(Fault::Annotate(0, Some("none"), None));
+    let mut sim = powered(Setup { power: Some(Power::on(&[2, 3])), ..Setup::new(4, Timing::FAST) });
+    sim.set_power(|power| power.template().mode = Some("none".into()));
+    sim.run_for(5 * SEC);
+    assert_eq!(sim.why(0), "PowerOnly");
     sim.isolate(&[0], FOREVER);
     sim.run_for(300 * SEC);
     let counts = [Seen::JobStarted, Seen::HookStarted, Seen::Taint].map(|seen| sim.count(seen));

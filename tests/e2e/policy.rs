@@ -1,4 +1,6 @@
 //! The admission policy that confines the agents, on the real API server. Each write is a dry run.
+//!
+//! A test that adds a Node has the lab to itself, since the scheduler counts Nodes in what it tells other tests.
 
 use serde_json::{Value, json};
 
@@ -156,7 +158,7 @@ fn an_agent_writes_its_own_lease_and_may_only_fence_a_wards() {
 
 #[test]
 fn an_agent_changes_only_its_own_fields_of_local_pods_and_deletes_only_what_the_taint_evicts() {
-    let lab = Lab::share(spec());
+    let lab = Lab::take(spec());
     let namespace = lab.namespace("policy");
     // No kubelet runs these pods, so their status is the test's to set. Without a Node they would be collected.
     lab.create(Kind::NODE, &json!({"metadata": {"name": "far"}, "spec": {"unschedulable": true}}));

@@ -7,9 +7,7 @@ use crate::world::{Disruption, State, index, nanos};
 /// A node that is still sealed when its watchdog would have fired must have had as much cause as for a reset.
 pub(super) fn stays_sealed(truth: &State, node: usize) -> Result<(), String> {
     let boot = &truth.hosts[node].boot;
-    // A restart feeds the watchdog, which then outlasts the permit.
-    let restarted = boot.keeper_started + boot.time_to_notice() >= truth.now;
-    let excused = restarted || boot.granted.is_some() || has_failed_lately(truth, node);
+    let excused = has_just_restarted(truth, node) || boot.granted.is_some() || has_failed_lately(truth, node);
     let source = source::of_permits(truth, node).filter(|_| !excused);
     source.map_or(Ok(()), |source| Err(format!("n{node} is sealed, although {source}")))
 }
@@ -37,7 +35,9 @@ pub(super) fn accounts_for_reset(truth: &State, node: usize, fenced: bool) -> Re
         && lease_stood
         && source::could_write(truth, node, truth.now.saturating_sub(boot.time_to_notice()));
     require!(!stuck || fenced || source::is_impaired(truth, node), "n{node} stays sealed although the API is back");
-    Ok(fenced || boot.seal.since.is_some())
+    // By rule 15, guardians that return in that extra time cannot help a node that has tried to seal itself.
+    let outlasted = has_just_restarted(truth, node) && has_failed_lately(truth, node);
+    Ok(fenced || boot.seal.since.is_some() || outlasted)
 }
 
 /// Whether the node's guardians can tell an outage of the whole network from its silence. Those of the release cannot, and
@@ -47,6 +47,12 @@ fn can_wait_for(truth: &State, node: usize) -> bool {
         truth.api.record(node).iter().flat_map(|it| it.guardians.iter()).map(|it| index(&it.name)).collect::<Vec<_>>();
     let machine = |guardian: &usize| &truth.hosts[*guardian].machine;
     !guardians.iter().any(|it| machine(it).released) && !matches!(&guardians[..], [sole] if machine(sole).control_plane)
+}
+
+/// A restart feeds the watchdog, which then outlasts the permit.
+fn has_just_restarted(truth: &State, node: usize) -> bool {
+    let boot = &truth.hosts[node].boot;
+    boot.keeper_started + boot.time_to_notice() >= truth.now
 }
 
 fn has_failed_lately(truth: &State, node: usize) -> bool {

@@ -3,7 +3,7 @@
 use super::*;
 use crate::check::object;
 use crate::protocol::seal::IsolationAction;
-use crate::seed::BRISK;
+use crate::seed::{BRISK, COARSE};
 use crate::world::{Device, KeeperTrap, MS, Use, nanos};
 
 scenarios![
@@ -16,6 +16,7 @@ scenarios![
     a_node_with_another_way_out_says_so_and_resets,
     a_way_out_that_opens_under_the_seal_resets_the_node,
     a_seal_that_cannot_be_made_leaves_the_node_to_its_watchdog,
+    a_restart_only_delays_the_reset_of_a_node_whose_seal_fails,
     a_keeper_that_restarts_under_the_seal_keeps_it,
     a_seal_that_a_dead_keeper_left_is_lifted,
     a_lift_that_fails_as_the_node_disarms_is_made_later,
@@ -167,6 +168,24 @@ fn a_seal_that_cannot_be_made_leaves_the_node_to_its_watchdog() {
     sim.inject(Fault::Disrupt(Disruption::SealFails(0), FOREVER));
     sim.isolate(&[0], FOREVER);
     sim.wait_for_failover(0, 15 * SEC);
+    assert_eq!(sim.resets(), [1, 0, 0]);
+}
+
+fn a_restart_only_delays_the_reset_of_a_node_whose_seal_fails() {
+    let mut sim = settled(sealing(3, COARSE));
+    sim.inject(Fault::Disrupt(Disruption::SealFails(0), FOREVER));
+    sim.inject(Fault::Partition(vec![0], FOREVER));
+    sim.lose_api(0);
+    sim.run_for(12 * SEC);
+    let deadline = sim.state().hosts[0].boot.watchdog.deadline.unwrap();
+    sim.run_for(deadline - sim.now() - MS);
+    sim.inject(Fault::Keeper(0, ProcessFault::Kill(0)));
+    // The permit is over by the time that the guardians are back.
+    sim.run_for(2 * SEC);
+    sim.inject(Fault::Heal);
+    sim.lose_api(0);
+    sim.inject(Fault::Disrupt(Disruption::SealFails(0), FOREVER));
+    sim.run_for(3 * SEC);
     assert_eq!(sim.resets(), [1, 0, 0]);
 }
 

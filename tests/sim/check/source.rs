@@ -1,6 +1,8 @@
 //! Whether a node had a source of permits. This goes by what the world offered it, not by what it
 //! obtained, so a core that fails to ask is not excused.
 
+use std::collections::BTreeSet;
+
 use crate::protocol::quorum::{Guardian, Guardians};
 use crate::protocol::time::Timing;
 use crate::world::{Disruption, KeySet, LinkFault, MS, Nanos, SEC, State, index};
@@ -104,7 +106,10 @@ fn reachable(truth: &State, ward: usize, guardian: &Guardian, from: Nanos, to: N
         _ => false,
     };
     let shares_key = |ours: &KeySet| truth.hosts[peer].keys.throughout(from, to, |theirs| ours.overlaps(*theirs));
-    truth.hosts[ward].keys.throughout(from, to, shares_key)
+    // An answer that is on its way to the ward's old address is lost.
+    let own = truth.hosts[ward].serving.between(from, to).filter_map(|(serving, _)| Some(serving.as_ref()?.1));
+    BTreeSet::from_iter(own).len() <= 1
+        && truth.hosts[ward].keys.throughout(from, to, shares_key)
         && truth.hosts[peer].serving.throughout(from, to, |serving| {
             serving.as_ref().is_some_and(|(uid, address)| *uid == guardian.uid && guardian.addresses.contains(address))
         })

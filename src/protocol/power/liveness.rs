@@ -56,6 +56,9 @@ struct Signs {
     changed: bool,
     /// When the kubelet's was last seen to change.
     renewed: Option<Time>,
+    /// The counter in the agent's record, and when it was last seen to change. Damage to a Lease is no renewal.
+    counter: Option<u64>,
+    agent_renewed: Option<Time>,
     /// The latest at which a guardian may have heard it.
     heard: Time,
     /// A guardian that answered the last query had heard it until between its last renewal and the next.
@@ -160,7 +163,9 @@ impl Liveness {
 
     /// Whether the node has renewed a Lease more than one renewal after `time`, which rules out one that was on its way.
     pub fn has_outlived(&self, member: &Member, time: Time) -> bool {
-        self.nodes.get(&member.node.uid).is_some_and(|it| it.changed && it.since > time + member.renewal + STALLED)
+        self.nodes
+            .get(&member.node.uid)
+            .is_some_and(|it| it.renewed.max(it.agent_renewed) > Some(time + member.renewal + STALLED))
     }
 
     /// Whether neither the API server nor a guardian has heard the node for a renewal, and for its profile's `D`.
@@ -217,7 +222,12 @@ impl Liveness {
 
 impl Signs {
     fn new(member: &Member, earlier: Option<Self>, now: Time) -> Self {
-        let renewed = |old: &Self| if old.kubelet == member.kubelet { old.renewed } else { Some(now) };
+        let counter = member.record().filter(|record| record.state != State::Fenced).map(|record| record.counter);
+        let renewed = |old: &Self| {
+            if member.kubelet.is_some() && old.kubelet != member.kubelet { Some(now) } else { old.renewed }
+        };
+        let agent_renewed =
+            |old: &Self| if counter.is_some() && old.counter != counter { Some(now) } else { old.agent_renewed };
         Self {
             kubelet: member.kubelet.clone(),
             lease: member.lease.as_ref().map(|lease| lease.version.clone()),
@@ -225,6 +235,8 @@ impl Signs {
             since: now,
             changed: earlier.is_some(),
             renewed: earlier.as_ref().and_then(renewed),
+            counter,
+            agent_renewed: earlier.as_ref().and_then(agent_renewed),
             heard: Time(0),
             attested: false,
             provable: false,

@@ -157,7 +157,12 @@ fn a_job_that_failed_keeps_its_slot_until_the_node_is_back() {
     sim.wait_for(20 * SEC, |state| phase(state, 0) == Some(Phase::Failing));
     sim.inject(Fault::Annotate(0, None, Some("false")));
     sim.isolate(&[1], FOREVER);
-    sim.run_for(60 * SEC);
+    // Neither of these is a sign that it is back.
+    for fault in [Fault::DamageLease(0), Fault::DeleteLease(0)] {
+        sim.run_for(20 * SEC);
+        sim.inject(fault);
+    }
+    sim.run_for(20 * SEC);
     assert_eq!(phase(&sim.state(), 1), Some(Phase::Refused));
 }
 

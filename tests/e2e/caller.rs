@@ -56,6 +56,8 @@ impl<'a> Caller<'a> {
         let media = if method == "PATCH" { "strategic-merge-patch+json" } else { "json" };
         let mut curl = self.lab.control_plane().command("curl");
         curl.args(["--silent", "--show-error", "--max-time", "30", "--data-binary", "@-", "--request", method]);
+        // Over HTTP/2, a server that answers before it has read the body resets the stream, and curl fails.
+        curl.arg("--http1.1");
         curl.args(["--cacert", cluster["certificate-authority"].as_str().unwrap()]);
         for header in self.headers.iter().chain([&format!("Content-Type: application/{media}")]) {
             curl.args(["--header", header]);

@@ -168,6 +168,11 @@ impl Liveness {
             .is_some_and(|it| it.renewed.max(it.agent_renewed) > Some(time + member.renewal + STALLED))
     }
 
+    /// The same, for its kubelet alone.
+    pub fn kubelet_has_outlived(&self, member: &Member, time: Time) -> bool {
+        self.nodes.get(&member.node.uid).is_some_and(|it| it.renewed > Some(time + member.renewal + STALLED))
+    }
+
     /// Whether neither the API server nor a guardian has heard the node for a renewal, and for its profile's `D`.
     /// `member` was read no earlier than `now`.
     pub fn is_silent(&self, member: &Member, record: &Record, now: Time) -> bool {

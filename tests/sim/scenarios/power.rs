@@ -13,6 +13,7 @@ scenarios![
     a_job_that_fails_is_repeated_ever_later_and_taints_nothing,
     a_job_that_hangs_is_ended_and_repeated,
     a_job_that_failed_keeps_its_slot_until_the_node_is_back,
+    a_node_keeps_its_slot_until_its_kubelet_is_back,
     a_node_that_comes_back_has_its_job_stopped,
     a_node_stays_out_of_service_while_a_late_job_may_hit_it,
     a_new_leader_carries_on_wherever_the_old_one_dies,
@@ -164,6 +165,18 @@ fn a_job_that_failed_keeps_its_slot_until_the_node_is_back() {
     }
     sim.run_for(20 * SEC);
     assert_eq!(phase(&sim.state(), 1), Some(Phase::Refused));
+}
+
+fn a_node_keeps_its_slot_until_its_kubelet_is_back() {
+    let mut setup = unarmed(5);
+    setup.machines[0].kubelet_starts_in = 100 * SEC;
+    let mut sim = powered(setup);
+    sim.set_power(|power| power.off_for = SEC);
+    sim.inject(Fault::RequestPowerFence(0));
+    sim.isolate(&[1], FOREVER);
+    sim.run_for(90 * SEC);
+    assert_eq!(phase(&sim.state(), 1), Some(Phase::Refused));
+    sim.wait_for(40 * SEC, |state| state.coverage[Seen::SwitchedOff] == 2);
 }
 
 fn a_node_that_comes_back_has_its_job_stopped() {

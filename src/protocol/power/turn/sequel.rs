@@ -81,6 +81,7 @@ impl<W: PowerWorld> Turn<'_, W> {
     /// Whether the node is in service again, after Jobs that had ended by `ended`. A new boot does not show that, since a
     /// Job may have ended that one too.
     pub(super) fn is_back(&self, ended: Time) -> bool {
-        self.controller.liveness.borrow().has_outlived(self.member, ended) && !matches!(self.node.taint, Taint::Ours(_))
+        self.controller.liveness.borrow().kubelet_has_outlived(self.member, ended)
+            && !matches!(self.node.taint, Taint::Ours(_))
     }
 }

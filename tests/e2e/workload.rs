@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
-use lab::{BUSYBOX, Kind, Lab, Output, Run, eventually, image_name, items, repo, secs, static_binary};
+use lab::{BUSYBOX, Kind, Lab, Output, eventually, image_name, items, repo, secs};
 
 /// The init container of every example.
 pub const WAIT: &str = "belay-wait";
@@ -206,9 +206,7 @@ impl<'a> Tenant<'a> {
 
     /// Runs `belay groups` on this namespace, from outside the cluster's nodes.
     pub fn groups(&self, words: &str) -> Output {
-        let mut command = self.lab.control_plane().command(static_binary("belay").to_str().unwrap());
-        command.args(["groups", "-n", &self.namespace]).args(words.split_whitespace());
-        command.arg("--kubeconfig").arg(self.lab.kubeconfig()).run()
+        self.lab.operator(&format!("groups -n {} {words}", self.namespace))
     }
 
     /// The names of the links in the pod, up or down, less the tunnels that some kernels put in every namespace.

@@ -7,7 +7,7 @@ use std::time::Instant;
 use serde_json::{Value, json};
 
 use super::pods::{entries, file_name, is_ready};
-use super::{Kind, Lab, Node, Output, eventually, items, repo, secs};
+use super::{Kind, Lab, Node, Output, Run, eventually, items, repo, secs, static_binary};
 
 /// Where Belay is installed.
 pub const NAMESPACE: &str = "belay-system";
@@ -103,6 +103,12 @@ impl Lab {
         self.exec(&pod, "agent", &[&["/belay"], args].concat())
     }
 
+    /// Runs `belay WORDS` as the cluster's administrator does, outside the nodes.
+    pub fn operator(&self, words: &str) -> Output {
+        let mut command = self.control_plane().command(static_binary("belay").to_str().unwrap());
+        command.args(words.split_whitespace()).arg("--kubeconfig").arg(self.kubeconfig()).run()
+    }
+
     /// The record in a node's Lease, if it has one.
     pub fn lease_record(&self, node: &str) -> Option<Value> {
         record_in(&self.get(Kind::LEASE, &format!("{NAMESPACE}/{node}"))?)
@@ -125,6 +131,16 @@ impl Node {
     pub fn belay_logs(&self, container: &str) -> String {
         self.logs(&format!("{NAMESPACE}_"), container)
     }
+}
+
+/// Whether a Node has a taint with this key.
+pub fn has_taint(node: &Value, key: &str) -> bool {
+    items(&node["spec"]["taints"]).iter().any(|taint| taint["key"] == key)
+}
+
+/// Whether a Node has the out-of-service taint.
+pub fn is_tainted(node: &Value) -> bool {
+    has_taint(node, OUT_OF_SERVICE)
 }
 
 /// The record that a Lease holds.

@@ -39,7 +39,7 @@ pub use command::{Output, Run};
 pub use daemon::Daemon;
 pub use guest::{Guest, GuestSpec, Reset};
 pub use host::{Host, Process};
-pub use install::{NAMESPACE, OUT_OF_SERVICE, image_name, image_name_in, record_in};
+pub use install::{NAMESPACE, OUT_OF_SERVICE, has_taint, image_name, image_name_in, is_tainted, record_in};
 pub use network::{CONTROL_PLANE, Net, Traffic};
 pub use nix::sys::signal::Signal;
 pub use node::Node;

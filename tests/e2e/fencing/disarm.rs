@@ -16,14 +16,10 @@ fn belay_on(host: &lab::Host, rig: &Rig, words: &str, input: &str) -> Output {
     command.args(words.split(' ')).arg("--kubeconfig").arg(rig.kubeconfig()).feed(input)
 }
 
-fn belay(rig: &Rig, words: &str) -> Output {
-    belay_on(rig.control_plane(), rig, words, "")
-}
-
 #[test]
 fn disarmed_nodes_outlast_a_cut_of_every_network_and_arm_again_by_themselves() {
     let rig = armed("operations");
-    let said = belay(&rig, "disarm --for 20s").ok();
+    let said = rig.operator("disarm --for 20s").ok();
     rig.cut_all(&ALL);
     let until = said.trim().strip_prefix("n1, n2, n3: disarmed until ").expect(&said);
     assert!(ALL.iter().all(|name| rig.record(name)["why"]["reason"] == "Paused"));
@@ -37,7 +33,7 @@ fn disarmed_nodes_outlast_a_cut_of_every_network_and_arm_again_by_themselves() {
     assert!(SystemTime::now() >= humantime::parse_rfc3339(until).unwrap(), "a node armed before {until}");
     rig.settle();
     rig.nothing_happens_for(secs(1));
-    belay(&rig, "disarm --for 0s").ok();
+    rig.operator("disarm --for 0s").ok();
 }
 
 #[test]
@@ -46,17 +42,17 @@ fn disarm_names_a_node_whose_agent_hangs_and_ends_early_on_request() {
     let rig = armed("operations");
     let agent = rig.agent("n2");
     agent.signal(Signal::SIGSTOP);
-    let partly = belay(&rig, "disarm --for 1h --timeout 8s n1 n2");
+    let partly = rig.operator("disarm --for 1h --timeout 8s n1 n2");
     agent.signal(Signal::SIGCONT);
     assert_eq!(partly.code, Some(1));
     assert_says(&partly.stdout, "n1: disarmed until");
     assert_says(&partly.stderr, "1 of 2 nodes may still be armed, so do not start the work:\n  n2: its agent");
 
-    let said = belay(&rig, "disarm --for 2h n1 n2").ok();
+    let said = rig.operator("disarm --for 2h n1 n2").ok();
     let until = said.trim().rsplit(' ').next().unwrap();
     ["n1", "n2"].iter().for_each(|name| assert_says(&rig.await_unarmed(name, "Paused"), until));
     assert!(rig.is_armed("n3"));
-    assert_says(&belay(&rig, "disarm --for 0s").ok(), "2 of the nodes may arm again");
+    assert_says(&rig.operator("disarm --for 0s").ok(), "2 of the nodes may arm again");
     rig.settle();
     rig.nothing_happens_for(secs(1));
 }
@@ -71,10 +67,10 @@ fn nodes_that_were_sealed_see_their_nodes_change_within_seconds_of_the_heal() {
     rig.none_resets_for(secs(30));
     rig.heal_all();
     let healed = Instant::now();
-    belay(&rig, "disarm --for 1m --timeout 8s").ok();
+    rig.operator("disarm --for 1m --timeout 8s").ok();
     eprintln!("disarmed {:.1?} after the heal", healed.elapsed());
     assert!(ALL.iter().all(|name| !rig.node(name).is_sealed()));
-    belay(&rig, "disarm --for 0s").ok();
+    rig.operator("disarm --for 0s").ok();
     rig.settle();
     rig.nothing_happens_for(secs(1));
 }
@@ -85,12 +81,12 @@ fn status_nodes_and_check_say_whether_a_node_would_seal_and_why_not() {
     let rig = armed("operations");
     let await_all_say = |action: &str, why: &str| {
         let row = eventually(&format!("n1 would {action}"), secs(60), || {
-            let rows = belay(&rig, "nodes n1 -o json").json();
+            let rows = rig.operator("nodes n1 -o json").json();
             Some(items(&rows["nodes"])[0].clone()).filter(|row| row["onIsolation"]["action"] == action)
         });
         assert_says(row["onIsolation"]["why"].as_str().unwrap(), why);
         let check = belay_on(&rig.node("n1").host(), &rig, "check --config /dev/stdin", CONFIG).stdout;
-        for said in [belay(&rig, "nodes n1").ok(), rig.belay("n1", &["status"]).ok(), check] {
+        for said in [rig.operator("nodes n1").ok(), rig.belay("n1", &["status"]).ok(), check] {
             let line = said.lines().find(|line| line.contains(&format!("{action}s itself, because")));
             assert_says(line.expect(&said), why);
         }

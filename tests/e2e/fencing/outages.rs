@@ -9,7 +9,7 @@ use belay::protocol::time::Time;
 use belay::protocol::wire::{Key, encode};
 
 use super::rig::{LONG_ENOUGH, Rig, armed, assert_says, start_witnesses, text};
-use lab::{CONTROL_PLANE, Kind, NAMESPACE, Run, Signal, Spec, Traffic, eventually, holds_for, secs};
+use lab::{CONTROL_PLANE, Kind, NAMESPACE, Signal, Spec, Traffic, eventually, holds_for, secs};
 
 fn rig() -> Rig {
     armed("outages")
@@ -95,8 +95,7 @@ fn a_node_resets_at_the_limit_of_its_seal_and_stops_arming_after_too_many_resets
     assert_says(&rig.await_unarmed("n1", "ResetRepeatedly"), "2 times");
     assert_says(&text(&rig.record("n1")["lastReset"]), "sealLimit");
     holds_for("it stays unarmed", LONG_ENOUGH, || !rig.node("n1").watchdog().running && !rig.is_tainted("n1"));
-    let mut belay = rig.control_plane().command(lab::static_binary("belay").to_str().unwrap());
-    belay.args(["disarm", "--for", "10s", "n1", "--kubeconfig"]).arg(rig.kubeconfig()).run().ok();
+    rig.operator("disarm --for 10s n1").ok();
     rig.await_armed("n1");
 }
 

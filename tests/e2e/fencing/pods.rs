@@ -5,7 +5,9 @@ use std::time::SystemTime;
 use serde_json::{Value, json};
 
 use super::rig::{Rig, armed, assert_says, text};
-use lab::{BUSYBOX, Kind, NAMESPACE, OUT_OF_SERVICE, Watch, condition, eventually, holds_for, is_ready, items, secs};
+use lab::{
+    BUSYBOX, Kind, NAMESPACE, OUT_OF_SERVICE, Watch, condition, eventually, has_taint, holds_for, is_ready, items, secs,
+};
 
 const HOLD: &str = "example.com/hold";
 
@@ -73,10 +75,6 @@ fn says_fenced(pod: &Value, kind: &str, status: &str) -> bool {
 
 fn is_terminating(pod: &Value) -> bool {
     pod["metadata"]["deletionTimestamp"].is_string()
-}
-
-fn has_taint(node: &Value, key: &str) -> bool {
-    items(&node["spec"]["taints"]).iter().any(|taint| taint["key"] == key)
 }
 
 /// When something happened. It also prints how long after the taint that was.

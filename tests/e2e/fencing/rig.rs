@@ -75,16 +75,24 @@ impl Rig {
     /// Waits until every node is armed, untainted, witnessed, and guarded by all the others.
     #[track_caller]
     pub fn settle(&self) {
-        let names: Vec<_> = self.nodes().iter().map(|node| node.name().to_owned()).collect();
+        let names = self.names();
         for name in &names {
             self.await_armed(name);
         }
         for name in &names {
             let others: Vec<_> = names.iter().filter(|other| *other != name).map(String::as_str).collect();
             self.await_guardians(name, &others);
-            let start = SystemTime::now();
-            eventually(&format!("the witness on {name} writes"), secs(90), || self.last_write(name) > Some(start));
+            self.await_witness(name, SystemTime::now());
         }
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        self.nodes().iter().map(|node| node.name().to_owned()).collect()
+    }
+
+    #[track_caller]
+    pub fn await_witness(&self, name: &str, after: SystemTime) {
+        eventually(&format!("the witness on {name} writes"), secs(90), || self.last_write(name) > Some(after));
     }
 
     #[track_caller]

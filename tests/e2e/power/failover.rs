@@ -8,7 +8,7 @@ use super::rig::{HOLD, PAST_A_FENCE, is_job_pod, node_of, pin, with_virtual_mach
 use crate::fencing::rig::assert_says;
 use crate::ranks::{PROGRAM, Ranks, plain};
 use lab::power::POWER_NAMESPACE;
-use lab::{Kind, OUT_OF_SERVICE, eventually, holds_for, items, secs};
+use lab::{Kind, eventually, holds_for, is_tainted, secs};
 
 #[test]
 fn a_node_with_no_watchdog_is_switched_off_and_only_then_tainted_and_later_rejoins() {
@@ -20,7 +20,7 @@ fn a_node_with_no_watchdog_is_switched_off_and_only_then_tainted_and_later_rejoi
 
     power.fails_over("n3", || power.cut("n3"));
     let succeeded = pods.first(|pod| is_job_pod(pod) && pod["status"]["phase"] == "Succeeded");
-    let tainted = nodes.first(|node| items(&node["spec"]["taints"]).iter().any(|it| it["key"] == OUT_OF_SERVICE));
+    let tainted = nodes.first(is_tainted);
     assert!(succeeded.expect("a Job has succeeded") < tainted.unwrap());
     let [pod] = power.job_pods().try_into().unwrap();
     assert_ne!(node_of(&pod), "n3");
@@ -112,9 +112,6 @@ fn a_node_that_runs_on_after_its_job_has_succeeded_is_not_tainted() {
     assert_says(&said.stderr, "fencing/id");
     holds_for("only the wrong machine is hit, and only once", PAST_A_FENCE, || power.told_off() == [other]);
     eventually("n3 takes pods again", secs(60), || power.taint("n3", HOLD).is_none());
-    let tainted = |node: &serde_json::Value| {
-        node["metadata"]["name"] == "n3" && node["spec"].to_string().contains(OUT_OF_SERVICE)
-    };
-    assert_eq!(nodes.first(tainted), None);
+    assert_eq!(nodes.first(|node| node["metadata"]["name"] == "n3" && is_tainted(node)), None);
     assert_eq!(power.await_pod(&database)["metadata"]["uid"], first);
 }

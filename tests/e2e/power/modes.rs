@@ -37,7 +37,7 @@ fn mode_none_on_the_template_runs_the_job_and_then_its_hook_and_fails_nothing_ov
     });
     assert!(!power.node("n3").is_on());
     holds_for("the pod stays", secs(10), || power.get(Kind::POD, &database).unwrap()["spec"]["nodeName"] == "n3");
-    assert_eq!(nodes.first(|node| node["spec"].to_string().contains(lab::OUT_OF_SERVICE)), None);
+    assert_eq!(nodes.first(lab::is_tainted), None);
     let kinds = Vec::from_iter(power.jobs().iter().map(|job| text(&job["metadata"]["labels"]["fencing"])));
     assert_eq!((kinds, power.state("n3")), (vec!["fence".into(), "after-hook".into()], "fenced".into()));
     power.switch_on("n3");

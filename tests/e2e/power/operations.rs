@@ -2,9 +2,9 @@
 
 use serde_json::{Value, json};
 
-use lab::{BUSYBOX, Kind, Lab, NodeSpec, Output, Spec, Watchdog, eventually, is_ready, repo, secs, static_binary};
+use lab::power::POWER_NAMESPACE;
+use lab::{BUSYBOX, Kind, Lab, NodeSpec, Spec, Watchdog, eventually, is_ready, repo, secs};
 
-const POWER: &str = "belay-power";
 const CONFIG: &str = "fencing: {mode: taint}";
 
 #[test]
@@ -40,7 +40,7 @@ fn an_operator_installs_checks_upgrades_and_removes_power_fencing() {
 }
 
 fn rolls_out_on_two_nodes(lab: &Lab) {
-    let replicas = || lab.select(Kind::POD, POWER, "app.kubernetes.io/name=belay-power");
+    let replicas = || lab.select(Kind::POD, POWER_NAMESPACE, "app.kubernetes.io/name=belay-power");
     kubectl(lab, "-n belay-power rollout status deployment/belay-power --timeout=2m");
     let old: Vec<_> = replicas().iter().map(|pod| pod["metadata"]["uid"].clone()).collect();
     kubectl(lab, "-n belay-power rollout restart deployment/belay-power");
@@ -57,25 +57,25 @@ fn a_failed_job_is_reported(lab: &Lab) {
     let refused = lab.belay("n1", &["fence", "n3", "--yes"]);
     assert!(refused.stderr.contains("no agent may have a machine switched off"), "{refused:?}");
     assert!(lab.belay("n3", &["fence", "--yes"]).stderr.contains("`belay fence NAME` from another machine"));
-    let failed = as_admin(lab, "fence n3 --yes --timeout 1m");
+    let failed = lab.operator("fence n3 --yes --timeout 1m");
     assert!(failed.code == Some(1) && failed.stderr.contains("attempt 1 has failed"), "{failed:?}");
     await_saying(lab, "nodes --strict n3", 0, "ipmi");
 }
 
 fn disarm_outlasts_a_job(lab: &Lab) {
     set_template(lab, "sleep 600");
-    let running = || lab.select(Kind::POD, POWER, "power.belay.dev/node-uid").iter().any(is_ready);
+    let running = || lab.select(Kind::POD, POWER_NAMESPACE, "power.belay.dev/node-uid").iter().any(is_ready);
     std::thread::scope(|scope| {
-        let fence = scope.spawn(|| as_admin(lab, "fence n3 --yes --timeout 1m"));
+        let fence = scope.spawn(|| lab.operator("fence n3 --yes --timeout 1m"));
         eventually("the Job runs", secs(90), running);
         await_saying(lab, "nodes n3", 0, "ipmi (running)");
-        as_admin(lab, "disarm --for 10m n3").ok();
+        lab.operator("disarm --for 10m n3").ok();
         assert!(!running() && lab.taint("n3", "power.belay.dev/fencing").is_none());
         let stopped = fence.join().unwrap();
         assert_eq!(stopped.code, Some(1), "{stopped:?}");
     });
     await_saying(lab, "nodes --strict n3", 3, "ipmi (Paused)");
-    as_admin(lab, "disarm --for 0s").ok();
+    lab.operator("disarm --for 0s").ok();
 }
 
 fn set_template(lab: &Lab, script: &str) {
@@ -83,7 +83,7 @@ fn set_template(lab: &Lab, script: &str) {
     let spec = json!({"containers": [container], "terminationGracePeriodSeconds": 2});
     let template =
         json!({"apiVersion": "v1", "kind": "PodTemplate", "metadata": {"name": "ipmi"}, "template": {"spec": spec}});
-    lab.apply(POWER, &template.to_string());
+    lab.apply(POWER_NAMESPACE, &template.to_string());
 }
 
 /// Runs `belay WORDS` with the credentials of the agent on n3.
@@ -93,11 +93,6 @@ fn await_saying(lab: &Lab, words: &str, code: i32, part: &str) {
         let output = lab.belay("n3", &Vec::from_iter(words.split(' ')));
         if output.code == Some(code) && output.stdout.contains(part) { Ok(()) } else { Err(output) }
     });
-}
-
-fn as_admin(lab: &Lab, words: &str) -> Output {
-    let (belay, kubeconfig) = (static_binary("belay"), lab.kubeconfig());
-    lab.control_plane().sh(&format!("{} {words} --kubeconfig {}", belay.display(), kubeconfig.display()))
 }
 
 #[track_caller]

@@ -7,10 +7,7 @@ use serde_json::{Value, json};
 
 use crate::fencing::rig::{CONFIG, Rig, start_witnesses, text};
 use lab::power::{POWER_NAMESPACE, PowerCommand, power_template};
-use lab::{
-    BUSYBOX, Kind, Lab, NodeSpec, Output, Process, Run, Spec, WITNESS, Watchdog, eventually, holds_for, items, secs,
-    static_binary,
-};
+use lab::{BUSYBOX, Kind, Lab, NodeSpec, Process, Spec, WITNESS, Watchdog, eventually, holds_for, items, secs};
 
 /// The taint that keeps new pods off a node while a Job may switch it off.
 pub const HOLD: &str = "power.belay.dev/fencing";
@@ -82,7 +79,7 @@ impl Power {
             eventually(&format!("{name} has guardians"), secs(120), || {
                 items(&self.record(name)["guardians"]).len() >= 2
             });
-            eventually(&format!("the witness on {name} writes"), secs(90), || self.last_write(name) > Some(start));
+            self.await_witness(name, start);
             eventually(&format!("the kubelet on {name} renews its Lease"), secs(60), || renewal(name) != before);
         }
     }
@@ -101,8 +98,8 @@ impl Power {
     /// Heals a node that is off, switches it on, and waits until it is back.
     #[track_caller]
     pub fn switch_on(&self, name: &str) {
-        self.heal(name);
-        self.node(name).boot();
+        assert!(!self.node(name).is_on(), "{name} is on");
+        self.bring_back(name);
         self.await_ready(name);
         self.await_back(name);
     }
@@ -220,12 +217,6 @@ impl Power {
         assert_eq!(self.jobs(), Vec::<Value>::new());
     }
 
-    /// Runs `belay` as an operator does, outside the nodes.
-    pub fn operator(&self, words: &str) -> Output {
-        let mut command = self.control_plane().command(static_binary("belay").to_str().unwrap());
-        command.args(words.split(' ')).arg("--kubeconfig").arg(self.kubeconfig()).run()
-    }
-
     /// Waits until the leader's metrics count this many fences in this phase.
     #[track_caller]
     pub fn await_counted(&self, phase: &str, count: u8) {
@@ -247,10 +238,6 @@ impl Power {
     /// Of `n1` and `n2`, the one that leads and the other.
     pub fn leader_and_standby(&self) -> (&'static str, &'static str) {
         if self.power_leader() == "n1" { ("n1", "n2") } else { ("n2", "n1") }
-    }
-
-    fn names(&self) -> Vec<String> {
-        self.nodes().iter().map(|node| node.name().to_owned()).collect()
     }
 }
 

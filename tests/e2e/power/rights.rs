@@ -4,9 +4,9 @@ use serde_json::{Value, json};
 
 use crate::caller::{Caller, Write, annotate, patch, set_condition};
 use crate::groups_lab::spec;
+use lab::power::POWER_NAMESPACE;
 use lab::{BUSYBOX, Kind, Lab, eventually, repo, secs};
 
-const POWER: &str = "belay-power";
 const POD_TEMPLATE: Kind = Kind("/api/v1", "podtemplates");
 const DEPLOYMENT: Kind = Kind("/apis/apps/v1", "deployments");
 const MANIFESTS: [(&str, &str); 2] = [("--kustomize", "daemonset/power"), ("--filename", "systemd/rbac.yaml")];
@@ -30,7 +30,7 @@ fn no_credentials_on_a_worker_can_make_or_steer_a_power_job() {
     install(&lab);
     let kubelet = Caller::kubelet(&lab, "n1");
     let agents = [Caller::agent(&lab, Some("n1")), Caller::agent(&lab, None), Caller::systemd_agent(&lab, "n1")];
-    for (method, path, body) in [annotate(Kind::NODE, "n1", "fencing/id"), mirror_pod(&lab, POWER)] {
+    for (method, path, body) in [annotate(Kind::NODE, "n1", "fencing/id"), mirror_pod(&lab, POWER_NAMESPACE)] {
         eventually("the policies are in force", secs(30), || kubelet.send(method, &path, &body)["code"] == 403);
     }
 
@@ -40,7 +40,7 @@ fn no_credentials_on_a_worker_can_make_or_steer_a_power_job() {
     agents.iter().for_each(agent_changes_no_setting);
     kubelet_changes_no_setting(&lab, &kubelet);
     kubelet_registers_and_reports(&lab, &kubelet);
-    let replicas = lab.select(Kind::POD, POWER, "app.kubernetes.io/name=belay-power");
+    let replicas = lab.select(Kind::POD, POWER_NAMESPACE, "app.kubernetes.io/name=belay-power");
     assert!(replicas.len() == 2 && replicas.iter().all(|pod| pod["spec"]["nodeName"].is_null()), "{replicas:?}");
 
     lab.annotate_node("n1", "fencing/id", None);
@@ -54,14 +54,14 @@ fn install(lab: &Lab) {
     for (flag, path) in MANIFESTS {
         lab.kubectl(&["apply", flag, repo(path).to_str().unwrap()]).ok();
     }
-    let named = |name: &str| json!({"namespace": POWER, "name": name});
+    let named = |name: &str| json!({"namespace": POWER_NAMESPACE, "name": name});
     lab.create(Kind::SECRET, &json!({"metadata": named("bmc"), "stringData": {"password": "secret"}}));
     lab.create(POD_TEMPLATE, &json!({"metadata": named("fencing"), "template": pod()}));
     lab.create(Kind::JOB, &json!({"metadata": named("fence"), "spec": {"suspend": true, "template": pod()}}));
     lab.create(Kind::LEASE, &json!({"metadata": named("belay-power")}));
     lab.create(Kind::LEASE, &json!({"metadata": named("belay-power-budget")}));
     lab.annotate_node("n1", "fencing/id", Some("bmc-1"));
-    eventually("the replicas exist", secs(60), || lab.list(Kind::POD, POWER).len() == 2);
+    eventually("the replicas exist", secs(60), || lab.list(Kind::POD, POWER_NAMESPACE).len() == 2);
 }
 
 fn is_kept_out_of_the_namespace(caller: &Caller) {
@@ -74,18 +74,30 @@ fn is_kept_out_of_the_namespace(caller: &Caller) {
         (Kind::LEASE, "belay-power-budget"),
         (DEPLOYMENT, "belay-power"),
     ] {
-        let name = format!("{POWER}/{name}");
-        caller.is_forbidden(create(kind, POWER, json!({"metadata": {"name": "new"}})));
+        let name = format!("{POWER_NAMESPACE}/{name}");
+        caller.is_forbidden(create(kind, POWER_NAMESPACE, json!({"metadata": {"name": "new"}})));
         caller.is_forbidden(annotate(kind, &name, "belay.dev/note"));
         caller.is_forbidden(("DELETE", kind.path(&name), json!({"dryRun": ["All"]})));
     }
     for (kind, name) in [(POD_TEMPLATE, "fencing"), (Kind::SECRET, "bmc")] {
-        caller.is_forbidden(("GET", kind.path(&format!("{POWER}/{name}")), json!({})));
-        caller.is_forbidden(("GET", collection(kind, POWER), json!({})));
+        caller.is_forbidden(("GET", kind.path(&format!("{POWER_NAMESPACE}/{name}")), json!({})));
+        caller.is_forbidden(("GET", collection(kind, POWER_NAMESPACE), json!({})));
     }
-    caller.is_forbidden(create(Kind::POD, POWER, json!({"metadata": {"name": "new"}, "spec": pod()["spec"]})));
-    caller.is_forbidden(patch(Kind::JOB, &format!("{POWER}/fence/status"), json!({"status": {"succeeded": 1}})));
-    caller.is_forbidden(("POST", Kind::SERVICE_ACCOUNT.path(&format!("{POWER}/belay-power/token")), json!({})));
+    caller.is_forbidden(create(
+        Kind::POD,
+        POWER_NAMESPACE,
+        json!({"metadata": {"name": "new"}, "spec": pod()["spec"]}),
+    ));
+    caller.is_forbidden(patch(
+        Kind::JOB,
+        &format!("{POWER_NAMESPACE}/fence/status"),
+        json!({"status": {"succeeded": 1}}),
+    ));
+    caller.is_forbidden((
+        "POST",
+        Kind::SERVICE_ACCOUNT.path(&format!("{POWER_NAMESPACE}/belay-power/token")),
+        json!({}),
+    ));
     for key in ["node-role.kubernetes.io/control-plane", "node-restriction.kubernetes.io/belay-power"] {
         caller.is_forbidden(label("n1", key));
     }
@@ -100,7 +112,7 @@ fn agent_changes_no_setting(agent: &Caller) {
         }
         agent.may_not(label(node, "fencing/mode"), "only annotations, conditions");
     }
-    agent.may(("GET", Kind::LEASE.path(&format!("{POWER}/belay-power")), json!({})));
+    agent.may(("GET", Kind::LEASE.path(&format!("{POWER_NAMESPACE}/belay-power")), json!({})));
 }
 
 fn kubelet_changes_no_setting(lab: &Lab, kubelet: &Caller) {
@@ -121,7 +133,7 @@ fn kubelet_changes_no_setting(lab: &Lab, kubelet: &Caller) {
     }
     kubelet.is_forbidden(("DELETE", Kind::NODE.path("n1"), json!({"dryRun": ["All"]})));
     newcomer.is_forbidden(register(json!({"labels": {"node-restriction.kubernetes.io/belay-power": ""}})));
-    kubelet.may_not(mirror_pod(lab, POWER), "create a pod");
+    kubelet.may_not(mirror_pod(lab, POWER_NAMESPACE), "create a pod");
 }
 
 fn kubelet_registers_and_reports(lab: &Lab, kubelet: &Caller) {

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant, SystemTime};
 use serde_json::Value;
 
 use crate::figures::{Sample, agents_requests, cpu, mebibytes, seconds, table};
-use crate::scenario::{is_tainted, timed};
-use lab::{BareNode, Kind, Lab, NAMESPACE, OUT_OF_SERVICE, Spec, eventually, items, secs};
+use crate::scenario::timed;
+use lab::{BareNode, Kind, Lab, NAMESPACE, OUT_OF_SERVICE, Spec, eventually, is_tainted, items, secs};
 
 const CONFIG: &str = "fencing: {mode: taint, profile: default}";
 /// An agent samples all Leases of the first fleet, and a part of those of the second.

@@ -5,10 +5,10 @@ use std::time::{Duration, SystemTime};
 use serde_json::{Value, json};
 
 use lab::power::{POWER_NAMESPACE, PowerCommand};
-use lab::{BUSYBOX, Kind, Lab, NodeSpec, Spec, Watchdog, condition, eventually, items, secs};
+use lab::{BUSYBOX, Kind, Lab, NodeSpec, Spec, Watchdog, condition, eventually, is_tainted, items, secs};
 
 use crate::figures::{Sample, seconds, table};
-use crate::scenario::{is_tainted, note, step};
+use crate::scenario::{note, step};
 
 const VICTIM: &str = "n3";
 /// How often a kubelet renews its Lease.

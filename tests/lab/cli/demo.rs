@@ -5,8 +5,8 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use serde_json::Value;
 
 use crate::job::{self, Job, RANKS};
-use crate::scenario::{self, CONFIG, is_tainted, note, step, timed};
-use lab::{Kind, Lab, OUT_OF_SERVICE, Run, Traffic, eventually, holds_for, secs, static_binary};
+use crate::scenario::{self, CONFIG, note, step, timed};
+use lab::{Kind, Lab, OUT_OF_SERVICE, Traffic, eventually, holds_for, is_tainted, secs};
 
 pub fn run() {
     let lab = scenario::boot();
@@ -69,13 +69,10 @@ fn show_group(lab: &Lab, generation: u32) {
         let connections = lab.sh_in_pod_network(&pod(rank), &format!("ss -Htn state established dst {next}")).ok();
         assert!(!connections.trim().is_empty(), "rank {rank} has no connection to {next}");
     }
-    let groups = |words: &[&str]| {
-        let mut belay = lab.control_plane().command(static_binary("belay").to_str().unwrap());
-        belay.args(["groups", "-n", "default"]).args(words).arg("--kubeconfig").arg(lab.kubeconfig()).run().ok()
-    };
-    let summary = groups(&["-o", "json"]);
+    let groups = |words: &str| lab.operator(&format!("groups -n default {words}")).ok();
+    let summary = groups("-o json");
     assert!(summary.replace(' ', "").contains(&format!(r#""generation":{generation},"#)), "{summary}");
-    note(format!("$ belay groups count\n{}", groups(&["count"])));
+    note(format!("$ belay groups count\n{}", groups("count")));
     note("All three have this table, and their ring runs between these addresses on the plane.");
 }
 

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use serde_json::{Value, json};
 
-use lab::{BUSYBOX, Lab, OUT_OF_SERVICE, Spec, belay_image, eventually, image_name, items, repo, secs};
+use lab::{BUSYBOX, Lab, Spec, belay_image, eventually, image_name, repo, secs};
 
 pub const CONFIG: &str = "\
 podCIDRs: [10.244.0.0/16]
@@ -63,9 +63,4 @@ pub fn arm(lab: &Lab) {
 
 pub fn await_armed(lab: &Lab, node: &str) {
     eventually(&format!("{node} is armed"), secs(120), || lab.node(node).watchdog().running && lab.is_armed(node));
-}
-
-/// Whether a Node has the out-of-service taint.
-pub fn is_tainted(node: &Value) -> bool {
-    items(&node["spec"]["taints"]).iter().any(|taint| taint["key"] == OUT_OF_SERVICE)
 }

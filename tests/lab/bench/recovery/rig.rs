@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 
 use crate::figures::seconds;
 use crate::job::Job;
-use crate::scenario::{self, is_tainted};
-use lab::{Kind, Lab, Node, OUT_OF_SERVICE, eventually, items, secs};
+use crate::scenario::{self};
+use lab::{Kind, Lab, Node, OUT_OF_SERVICE, eventually, is_tainted, items, secs};
 
 /// How long stock Kubernetes gets to recover.
 pub const CAP: Duration = secs(150);

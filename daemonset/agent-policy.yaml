@@ -23,7 +23,7 @@ spec:
     - {name: after, expression: dyn(object)}
     - {name: before, expression: dyn(oldObject)}
     - {name: update, expression: "request.operation == 'UPDATE'"}
-    - {name: free, expression: "['annotations', 'managedFields', 'resourceVersion', 'generation', 'taints', 'conditions']"}
+    - {name: free, expression: "['annotations', 'labels', 'managedFields', 'resourceVersion', 'generation', 'taints', 'conditions']"}
     - {name: isNode, expression: "request.resource.resource == 'nodes'"}
     - name: own
       expression: |-
@@ -35,6 +35,12 @@ spec:
       expression: |-
         variables.annotations.filter(k, variables.annotations[?k] != variables.oldAnnotations[?k]) +
         variables.oldAnnotations.filter(k, !(k in variables.annotations))
+    - {name: labels, expression: "dyn(variables.after.metadata.?labels.orValue({}))"}
+    - {name: oldLabels, expression: "dyn(variables.before.metadata.?labels.orValue({}))"}
+    - name: changedLabels
+      expression: |-
+        variables.labels.filter(k, variables.labels[?k] != variables.oldLabels[?k]) +
+        variables.oldLabels.filter(k, !(k in variables.labels))
     - {name: conditions, expression: "dyn(variables.after.?status.?conditions.orValue([]))"}
     - {name: oldConditions, expression: "dyn(variables.before.?status.?conditions.orValue([]))"}
     - name: changedConditions
@@ -93,7 +99,7 @@ spec:
         !variables.isNode && variables.after.status.phase == 'Failed' && variables.before.status.phase != 'Succeeded' &&
         !variables.tolerates && variables.marksFenced
   validations:
-    - message: a Belay agent may change only annotations, conditions and taints, and fail the pods of a fenced node
+    - message: a Belay agent may change only annotations, conditions, labels and taints, and fail the pods of a fenced node
       reason: Forbidden
       expression: |-
         !variables.update || ['metadata', 'spec', 'status'].all(part,
@@ -104,6 +110,11 @@ spec:
     - message: a Belay agent may change only annotations that begin with belay.dev/
       reason: Forbidden
       expression: "!variables.update || variables.changedAnnotations.all(k, k.startsWith('belay.dev/'))"
+    - message: a Belay agent may change only the labels belay.dev/plane-NAME of its own Node, to up or down
+      reason: Forbidden
+      expression: |-
+        !variables.update || variables.changedLabels.all(k, variables.isNode && variables.own &&
+          k.startsWith('belay.dev/plane-') && variables.labels[?k].orValue('up') in ['up', 'down'])
     - message: a Belay agent may change only its own conditions, and mark Ready a pod whose containers and gates are
       reason: Forbidden
       expression: |-

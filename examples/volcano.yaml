@@ -14,6 +14,11 @@ spec:
         spec:
           terminationGracePeriodSeconds: 1
           securityContext: {runAsNonRoot: true, runAsUser: 65532, seccompProfile: {type: RuntimeDefault}}
+          affinity:
+            nodeAffinity:
+              requiredDuringSchedulingIgnoredDuringExecution:
+                nodeSelectorTerms:
+                  - matchExpressions: [{key: belay.dev/plane-data, operator: NotIn, values: [down]}]
           initContainers:
             - name: belay-wait
               image: belay.invalid/belay:0.1.0

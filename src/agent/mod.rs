@@ -159,6 +159,13 @@ async fn serve(options: &Options, stop: impl Future<Output = ()>) -> anyhow::Res
         links.clone(),
         config_error,
     ));
+    tokio::spawn(readiness::plane_labels::publish(
+        cluster.clone(),
+        own_node.subscribe(),
+        pods.subscribe(),
+        links.clone(),
+    ));
+    tokio::spawn(peers.clone().publish_plane_problems(links.clone()));
     let gates = readiness::gate::GateWriter::new(events.cluster.clone());
     tokio::spawn(node::nic_reconciler::run(events.clone(), config.clone(), pods.clone(), links, gates));
     tokio::spawn(readiness::ready_repair::repair(events, config, own_node.subscribe(), kubelet, pods.subscribe()));

@@ -47,7 +47,11 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    args.barrier.request(&args.selection).validate()?;
+    let request = args.barrier.request(&args.selection);
+    request.validate()?;
+    if let Some(plane) = request.planes.iter().find(|plane| !crate::config::is_dns_label(plane)) {
+        anyhow::bail!("{plane:?} is not the name of a plane, which has up to 63 lower-case letters, digits and dashes");
+    }
     anyhow::ensure!(args.out.starts_with('/'), "--out must be an absolute path, not {:?}", args.out);
     let method = match args.run {
         true => Method::Run { containers: args.containers.clone(), attribute: (csi::CONTENT, csi::PROGRAM) },

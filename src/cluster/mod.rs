@@ -18,6 +18,8 @@ pub mod owners;
 mod pages;
 mod passage;
 pub mod peer_groups;
+pub mod plane_labels;
+pub mod plane_problem;
 mod pod_access;
 pub mod pods;
 pub mod power;

@@ -1,5 +1,6 @@
 //! Nodes, and Belay's taint and annotations on them.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1 as k8s;
@@ -37,6 +38,8 @@ pub struct OwnNode {
     pub conditions: Vec<Condition>,
     /// Its [`FENCING`] annotation.
     pub fencing: Option<String>,
+    /// Its labels.
+    pub labels: BTreeMap<String, String>,
 }
 
 /// Says that the taint with this `timeAdded` is Belay's. One that someone put in its place has another, or none.
@@ -183,6 +186,7 @@ fn own(node: &k8s::Node) -> OwnNode {
         conditions: conditions.filter_map(Condition::of_belay).collect(),
         fencing: node.annotations().get(FENCING).cloned(),
         node: Arc::new(from_k8s(node)),
+        labels: node.labels().clone(),
     }
 }
 

@@ -10,8 +10,9 @@ use kube::runtime::watcher;
 
 use super::owners::Controller;
 use super::pages::Paging;
+use super::plane_problem::PlaneProblem;
 use super::readiness::PodReadiness;
-use super::{ApiError, Cluster, Watched, optional};
+use super::{ApiError, Cluster, Watched, optional, plane_labels};
 
 /// The annotation in which an agent records that a pod has joined a group.
 pub const MEMBER_ANNOTATION: &str = "belay.dev/member";
@@ -59,6 +60,10 @@ pub struct Pod {
     pub stage: Stage,
     /// Whether it is ready, and what that rests on.
     pub readiness: PodReadiness,
+    /// Why it cannot use one of its planes, if its agent has said.
+    pub plane_problem: Option<PlaneProblem>,
+    /// While its node affinity leaves it unschedulable: label selectors for the nodes that planes' labels rule out.
+    pub avoided_nodes: Vec<String>,
 }
 
 /// How far a pod has come, and what holds it there.
@@ -156,10 +161,15 @@ impl From<core::Pod> for Pod {
         let mut conditions = status.conditions.iter().flatten();
         let disruption = conditions.find(|it| it.type_ == "DisruptionTarget" && it.status == "True");
         let mut containers = spec.containers.iter().chain(spec.init_containers.iter().flatten());
+        let stage = stage(&spec, &status);
+        // The default scheduler writes "node affinity/selector", and others "NodeAffinity".
+        let by_affinity = matches!(&stage, Stage::Unschedulable(why) if why.to_lowercase().contains("affinity"));
         Self {
+            plane_problem: PlaneProblem::of(&meta),
+            avoided_nodes: if by_affinity { plane_labels::selectors_of_avoided_nodes(&spec) } else { Vec::new() },
             disruption: disruption.and_then(|it| it.message.clone()),
             probed: containers.any(|it| it.readiness_probe.is_some() || it.startup_probe.is_some()),
-            stage: stage(&spec, &status),
+            stage,
             readiness: PodReadiness::of(&spec, &status),
             controller: Controller::of(&meta),
             uid: meta.uid.unwrap_or_default(),

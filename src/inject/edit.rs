@@ -42,7 +42,7 @@ pub fn remove_named(node: &mut Node, key: &str, name: &str) {
     }
 }
 
-fn remove_key(node: &mut Node, key: &str) {
+pub fn remove_key(node: &mut Node, key: &str) {
     if let Node::Map(fields) = node {
         fields.retain(|(name, _)| name.text() != Some(key));
     }

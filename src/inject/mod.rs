@@ -1,5 +1,6 @@
-//! Adds `belay wait` or `belay run`, and their volumes, to the pod templates of a manifest. Pure.
+//! Adds `belay wait` or `belay run`, their volumes and their node affinity to the pod templates of a manifest. Pure.
 
+mod affinity;
 mod edit;
 mod run;
 mod wait;
@@ -98,6 +99,8 @@ impl Injection {
     /// Adds to one pod's `spec`, and gives warnings about it. What the other method has added is taken out.
     fn add_to(&self, spec: &mut Node) -> anyhow::Result<Vec<String>> {
         ensure!(!spec.items_at("containers").is_empty(), "a pod template has no containers");
+        let former = [wait::words(spec), run::words(spec)].map(affinity::planes_in).concat();
+        affinity::require(spec, &affinity::planes_in(self.flags.iter().map(String::as_str)), &former)?;
         run::unwrap_commands(spec)?;
         for container in spec.all_mut("containers.*") {
             mount(container, PEERS_VOLUME, &self.out, true)?;

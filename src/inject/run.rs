@@ -47,10 +47,19 @@ pub fn add_to<'a>(
     Ok((container, warnings))
 }
 
+/// The command that is under `belay run` already.
+pub fn words(spec: &Node) -> Vec<&str> {
+    let ours = spec.items_at("containers").iter().filter(|container| is_wrapped(container));
+    ours.flat_map(|container| container.items_at("command")).filter_map(Node::text).collect()
+}
+
+fn is_wrapped(container: &Node) -> bool {
+    container.items_at("command").first().and_then(Node::text) == Some(PROGRAM)
+}
+
 /// Gives every container its own command back.
 pub fn unwrap_commands(spec: &mut Node) -> anyhow::Result<()> {
-    let is_ours = |container: &&mut Node| container.items_at("command").first().and_then(Node::text) == Some(PROGRAM);
-    for container in spec.all_mut("containers.*").into_iter().filter(is_ours) {
+    for container in spec.all_mut("containers.*").into_iter().filter(|container| is_wrapped(container)) {
         let command = container.list("command")?;
         let end = command.iter().position(|word| word.text() == Some("--"));
         command.drain(..=end.with_context(|| format!("a command runs {PROGRAM}, and has no `--`"))?);

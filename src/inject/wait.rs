@@ -28,6 +28,12 @@ pub fn add_to<'a>(
     Ok(wait)
 }
 
+/// The arguments of the init container that is there already.
+pub fn words(spec: &Node) -> Vec<&str> {
+    let ours = spec.items_at("initContainers").iter().filter(|it| it.text_at("name") == Some(CONTAINER));
+    ours.flat_map(|container| container.items_at("args")).filter_map(Node::text).collect()
+}
+
 pub fn remove_from(spec: &mut Node) {
     remove_named(spec, "initContainers", CONTAINER);
 }

@@ -119,6 +119,9 @@ impl Call {
             PodRecord::of(&pod).filter(|_| mode == BarrierMode::List).map(|record| record.planes).unwrap_or_default();
         let new: Vec<_> = planes.iter().filter(|plane| !kept.contains_key(*plane)).cloned().collect();
         nic::open_planes(&config, &pod.namespace, &new)?;
+        if mode != BarrierMode::List && !planes.is_empty() {
+            self.peers.groups.change_plane_request(&self.uid, |it| it.request = Some(request.clone()));
+        }
         Ok((pod, Barrier { uid: self.uid.clone(), planes, mode, record: None, run: None }))
     }
 
@@ -200,6 +203,7 @@ impl Call {
     }
 
     pub(super) async fn report_waiting(&mut self, message: String) {
+        let message = self.with_plane_problems(&self.uid, message);
         if let (Some(_), Ok(pod)) = (self.event_due.filter(|due| *due <= Instant::now()), self.pod()) {
             self.event_due = Some(Instant::now() + LONG_WAIT.1);
             self.peers.events.report(&pod, "WaitingForPeers", &format!("waiting: {message}"));
@@ -219,6 +223,7 @@ impl Call {
     }
 
     pub(super) fn stop_waiting(&mut self) {
+        self.peers.groups.change_plane_request(&self.uid, |it| it.held_up = None);
         if let Some(membership) = self.membership.as_ref().filter(|_| !self.last_reason.is_empty()) {
             membership.set_waiting(None);
         }

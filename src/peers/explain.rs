@@ -6,12 +6,15 @@ use std::sync::Arc;
 use super::barrier::{Barrier, BarrierMode};
 use super::member::GroupMember;
 use super::state::{GroupState, RankState};
-use super::{CallError, ErrorCode};
+use super::{CallError, ErrorCode, avoided_nodes};
+use crate::cluster::plane_labels::AvoidedNode;
 use crate::cluster::pods::Stage;
 use crate::workloads::{JobAttempt, Placement};
 
 /// The most causes in one line, and the most runs of ranks for each.
 const SHOWN: usize = 6;
+/// The most broken links that are added to one line.
+const SHOWN_LINKS: usize = 3;
 /// The most characters that are quoted from the scheduler.
 const QUOTED: usize = 160;
 
@@ -37,6 +40,34 @@ pub fn progress(state: &GroupState, barrier: &Barrier, present: &[(u32, Arc<Grou
     let others: usize = causes.iter().skip(SHOWN).map(|(_, ranks)| ranks.len()).sum();
     parts.extend((others > 0).then(|| format!("and {others} more")));
     parts.join("; ")
+}
+
+/// Adds the broken links that `message` does not name yet: those under the group's pods, which may well be present, and
+/// those that leave a pod unschedulable.
+pub fn with_links(message: String, state: &GroupState, avoided: &[AvoidedNode]) -> String {
+    let taken = (0..).zip(&state.ranks).filter(|(_, rank_state)| rank_state.is_taken());
+    let under_pods = taken.filter_map(|(rank, rank_state): (u32, _)| {
+        let pod = rank_state.pod()?;
+        let problem = pod.plane_problem.as_ref()?;
+        Some((format!("rank {rank} is on"), on_node(&pod.node, problem)))
+    });
+    let avoided = if avoided.is_empty() || avoided_nodes::selectors(state).is_empty() { &[] } else { avoided };
+    let avoided = avoided.iter().map(|it| ("the scheduler avoids".into(), on_node(&it.node, &it.why)));
+    let (mut message, mut added) = (message, 0);
+    for (who, link) in under_pods.chain(avoided) {
+        if !message.contains(&link) {
+            if added == SHOWN_LINKS {
+                return message + "; and more, which `belay planes` lists";
+            }
+            (message, added) = (format!("{message}; {who} {link}"), added + 1);
+        }
+    }
+    message
+}
+
+/// Such as "node n2: plane data: parent eth1 has no carrier".
+pub fn on_node(node: &str, problem: &str) -> String {
+    format!("node {node}: {problem}")
 }
 
 /// Why the caller itself is no part of the group, if it is not.
@@ -86,6 +117,9 @@ pub fn cause(rank_state: &RankState, barrier: &Barrier) -> String {
         RankState::Finished(pod) if pod.stage == Stage::Failed => "failed, and not replaced yet".into(),
         RankState::Finished(_) => "finished without this membership".into(),
         RankState::Unlisted(pod) if pod.fenced => "on a fenced node".into(),
+        RankState::Unlisted(pod) | RankState::Live(pod) if pod.plane_problem.is_some() => {
+            format!("held up on {}", on_node(&pod.node, pod.plane_problem.as_deref().unwrap_or_default()))
+        }
         RankState::Unlisted(pod) | RankState::Live(pod) => match (&pod.stage, &pod.record, pod.missing_plane(planes)) {
             (Stage::Gated(gates), ..) => format!("held by scheduling gate {}", gates.join(" and ")),
             (Stage::Unschedulable(why), ..) if why.is_empty() => "unschedulable".into(),

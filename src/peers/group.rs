@@ -6,14 +6,15 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
-use super::CallError;
 use super::member::GroupMember;
 use super::optional_watch::OptionalWatch;
 use super::spec::GroupSpec;
 use super::state::{GroupState, Observed};
+use super::{CallError, avoided_nodes};
 use crate::blocking::blocking;
 use crate::cluster::Cluster;
 use crate::cluster::owners::Owner;
+use crate::cluster::plane_labels::AvoidedNode;
 use crate::cluster::services::Slice;
 use crate::workloads::Layout;
 
@@ -25,7 +26,9 @@ const MIN_INTERVAL: Duration = Duration::from_millis(1);
 pub struct Group {
     pub spec: Arc<GroupSpec>,
     pub view: watch::Receiver<GroupView>,
-    task: JoinHandle<()>,
+    /// Some of the nodes that a plane's label keeps its unschedulable pods off.
+    pub avoided: watch::Receiver<Vec<AvoidedNode>>,
+    tasks: [JoinHandle<()>; 2],
 }
 
 /// The newest state of a group.
@@ -41,14 +44,18 @@ impl Group {
     pub fn start(cluster: &Cluster, spec: GroupSpec) -> Self {
         let spec = Arc::new(spec);
         let (sender, view) = watch::channel(GroupView::default());
-        let task = tokio::spawn(Watches::start(cluster, &spec).publish(spec.clone(), sender));
-        Self { spec, view, task }
+        let (found, avoided) = watch::channel(Vec::new());
+        let tasks = [
+            tokio::spawn(Watches::start(cluster, &spec).publish(spec.clone(), sender)),
+            tokio::spawn(avoided_nodes::follow(cluster.clone(), view.clone(), found)),
+        ];
+        Self { spec, view, avoided, tasks }
     }
 }
 
 impl Drop for Group {
     fn drop(&mut self) {
-        self.task.abort();
+        self.tasks.iter().for_each(JoinHandle::abort);
     }
 }
 

@@ -5,9 +5,11 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
 
 use super::generation::{RestartStats, RunSlot};
 use super::group::Group;
+use super::plane_problems::PlaneRequest;
 use super::spec::GroupSpec;
 use super::state::RankState;
 use super::{CallError, ErrorCode};
@@ -25,6 +27,7 @@ const START_INTERVAL: Duration = Duration::from_secs(5);
 pub struct Groups {
     pods: Arc<Mutex<HashMap<String, PodGroups>>>,
     restarts: Arc<Mutex<RestartStats>>,
+    plane_request_changes: watch::Sender<()>,
 }
 
 /// One group, for `belay status`.
@@ -47,6 +50,7 @@ struct PodGroups {
     name: String,
     memberships: Vec<Arc<Membership>>,
     run: RunSlot,
+    planes: PlaneRequest,
     /// A token bucket, kept as the time at which it will be full again.
     bucket_full_at: Option<Instant>,
 }
@@ -80,6 +84,25 @@ impl Groups {
 
     pub(super) fn run_slot(&self, pod: &Pod) -> RunSlot {
         lock(&self.pods).entry(pod.uid.clone()).or_default().run.clone()
+    }
+
+    pub(super) fn plane_request(&self, uid: &str) -> PlaneRequest {
+        lock(&self.pods).get(uid).map(|local| local.planes.clone()).unwrap_or_default()
+    }
+
+    pub(super) fn change_plane_request(&self, uid: &str, change: impl FnOnce(&mut PlaneRequest)) {
+        let old = self.plane_request(uid);
+        let mut new = old.clone();
+        change(&mut new);
+        if new != old {
+            lock(&self.pods).entry(uid.to_owned()).or_default().planes = new;
+            self.plane_request_changes.send_replace(());
+        }
+    }
+
+    /// A receiver that wakes when any pod's [`PlaneRequest`] changes.
+    pub(super) fn plane_request_changes(&self) -> watch::Receiver<()> {
+        self.plane_request_changes.subscribe()
     }
 
     /// Puts `pod` in the group that `spec` names, and starts that group if no local pod is in it yet.

@@ -31,6 +31,10 @@ pub struct GroupMember {
     /// Where its framework puts it, if it is of the caller's job. It tells attempts apart under any ranking.
     pub in_job: Option<Position>,
     pub record: Option<PodRecord>,
+    /// Why it cannot use one of its planes, if its agent has said.
+    pub plane_problem: Option<String>,
+    /// See [`Pod::avoided_nodes`].
+    pub avoided_nodes: Vec<String>,
 }
 
 impl GroupMember {
@@ -53,6 +57,8 @@ impl GroupMember {
             position,
             in_job: None,
             record,
+            plane_problem: pod.plane_problem.map(|problem| problem.message),
+            avoided_nodes: pod.avoided_nodes,
         }
     }
 

@@ -4,6 +4,7 @@
 //! The `barrier` evaluates that state for one caller. `wait`, `list` and `generation` are the three kinds of call that
 //! act on the outcome, with `pod_setup` for the caller's own NICs. `spec`, `state` and `barrier` are pure.
 
+mod avoided_nodes;
 mod barrier;
 mod call;
 mod environment;
@@ -17,6 +18,7 @@ mod local_groups;
 mod majority;
 mod member;
 mod optional_watch;
+mod plane_problems;
 mod pod_setup;
 mod refresh;
 mod request;

@@ -14,7 +14,8 @@ use super::member::GroupMember;
 use super::optional_watch::OptionalWatch;
 use super::spec::GroupSpec;
 use super::state::GroupState;
-use super::{GroupRequest, explain};
+use super::{GroupRequest, avoided_nodes, explain};
+use crate::cluster::plane_labels::AvoidedNode;
 use crate::cluster::pods::{Pod, Stage};
 use crate::cluster::{ApiError, Cluster, Failure};
 use crate::node::record::PodRecord;
@@ -85,7 +86,7 @@ pub async fn survey(
     namespace: Option<&str>,
     wanted: impl Fn(&str) -> bool,
 ) -> Result<Vec<GroupSummary>, ApiError> {
-    let mut pods = cluster.list_pods(namespace, |pod| PodRecord::last_of(pod).is_some()).await?;
+    let mut pods = cluster.list_pods(namespace, |pod| Sample::of(pod).is_some()).await?;
     // The newest pod speaks for its group, since it has the newest flags. One whose `belay run` has died must not.
     pods.sort_by_cached_key(|pod| (PodRecord::last_of(pod).is_some_and(|record| record.runs), pod.created));
     let (mut selectors, mut samples) = (HashMap::new(), HashMap::new());
@@ -112,7 +113,10 @@ pub async fn survey(
 
 impl Sample {
     fn of(pod: &Pod) -> Option<Self> {
-        let record = PodRecord::last_of(pod)?;
+        let Some(record) = PodRecord::last_of(pod) else {
+            let request: GroupRequest = serde_json::from_value(pod.plane_problem.as_ref()?.request.clone()?).ok()?;
+            return request.validate().is_ok().then_some(Self { request, runs: false });
+        };
         let request = record.request.and_then(|request| serde_json::from_value(request).ok());
         let request = request
             .unwrap_or_else(|| GroupRequest { planes: record.planes.into_keys().collect(), ..GroupRequest::default() });
@@ -147,8 +151,9 @@ async fn read(cluster: &Cluster, spec: GroupSpec, sample: Sample) -> Result<Grou
     let view = group.view.wait_for(|view| view.state.is_some() || view.watch_error.is_some()).await;
     let GroupView { state, watch_error } = view.map_err(|error| error.to_string())?.clone();
     let state = state.ok_or(watch_error.unwrap_or_default())?.map_err(|error| error.message)?;
+    let avoided = avoided_nodes::find(cluster, &state).await;
     if !sample.runs {
-        return Ok(describe(&state, sample, None, &[]));
+        return Ok(describe(&state, sample, None, &[], &avoided));
     }
     let key = state.spec.key(&state.layout);
     let stored = cluster.peer_group(&key).await.map_err(|error| error.to_string())?;
@@ -158,7 +163,7 @@ async fn read(cluster: &Cluster, spec: GroupSpec, sample: Sample) -> Result<Grou
         let mut watch_error = None;
         match (members.read(&mut watch_error), watch_error) {
             (_, Some(error)) => return Err(error),
-            (Some(members), None) => return Ok(describe(&state, sample, Some(record), &members)),
+            (Some(members), None) => return Ok(describe(&state, sample, Some(record), &members, &avoided)),
             (None, None) => members.changed().await,
         }
     }
@@ -169,6 +174,7 @@ fn describe(
     sample: Sample,
     record: Option<GroupRecord>,
     members: &[Arc<MemberRecord>],
+    avoided: &[AvoidedNode],
 ) -> GroupSummary {
     let request = sample.request;
     let run = record.as_ref().map(|record| RunTerms { ready: false, exited: record.exited.clone() });
@@ -218,6 +224,7 @@ fn describe(
         (Activity::Waiting, _) => Some("all ranks are present; the pods' logs say what holds them".into()),
         _ => None,
     };
+    let waits_for = waits_for.map(|message| explain::with_links(message, state, avoided));
     GroupSummary {
         state: activity,
         size: state.size,

@@ -7,6 +7,7 @@ use tokio::sync::watch;
 use crate::cluster::conditions::Condition;
 use crate::cluster::events::Event;
 use crate::cluster::nodes::OwnNode;
+use crate::cluster::plane_labels::CONDITION_PREFIX;
 use crate::cluster::{ApiError, Snapshot};
 use crate::config::reload::ConfigError;
 use crate::nic::Fault;
@@ -19,8 +20,6 @@ use crate::protocol::node::Node;
 const MIN_INTERVAL: Duration = Duration::from_secs(1);
 /// The pause before a failed write is tried again.
 const RETRY: Duration = Duration::from_secs(5);
-/// What the name of each plane's condition starts with.
-const PLANE: &str = "Plane-";
 
 /// Keeps the conditions on the Node equal to what is true now, until the agent ends.
 pub async fn publish(
@@ -59,7 +58,7 @@ pub async fn publish(
 
 /// True if there was anything to write.
 async fn write(events: &EventRecorder, own: &OwnNode, wanted: &[Condition]) -> Result<bool, ApiError> {
-    let of_planes = own.conditions.iter().filter(|old| old.kind.starts_with(&format!("belay.dev/{PLANE}")));
+    let of_planes = own.conditions.iter().filter(|old| old.kind.starts_with(CONDITION_PREFIX));
     let gone = of_planes.filter(|old| wanted.iter().all(|new| new.kind != old.kind));
     let gone: Vec<_> = gone.map(|old| old.kind.clone()).collect();
     let wrote = events.cluster.set_conditions(own, wanted, &gone).await?;
@@ -103,7 +102,7 @@ fn wanted(node: &Node, kubelet: &Result<(), String>, config_error: &ConfigError,
         },
     ];
     all.extend(links.iter().map(|(plane, link)| {
-        let name = format!("{PLANE}{plane}");
+        let name = format!("Plane-{plane}");
         match link {
             Ok(nic) => Condition::new(&name, true, "LinkUp", format!("{} is up, with MTU {}", nic.interface, nic.mtu)),
             Err(error) if error.fault == Fault::NotYet => Condition::new(&name, false, "LinkDown", error.to_string()),

@@ -64,7 +64,7 @@ fn example(name: &str) -> String {
     std::fs::read_to_string(format!("{}/examples/{name}.yaml", env!("CARGO_MANIFEST_DIR"))).unwrap()
 }
 
-/// Takes out every list item that is Belay's, and counts the init containers among them.
+/// Takes out the affinity and every list item that is Belay's, and counts the init containers among those.
 fn strip(value: &mut Value) -> usize {
     let is_ours = |item: &Value| item["name"].as_str().is_some_and(|name| name.starts_with("belay-"));
     match value {
@@ -72,7 +72,10 @@ fn strip(value: &mut Value) -> usize {
             let waits = items.extract_if(.., |item| is_ours(item)).filter(|item| item["args"][0] == "wait").count();
             waits + items.iter_mut().map(strip).sum::<usize>()
         }
-        Value::Object(fields) => fields.values_mut().map(strip).sum(),
+        Value::Object(fields) => {
+            fields.remove("affinity");
+            fields.values_mut().map(strip).sum()
+        }
         _ => 0,
     }
 }
@@ -85,6 +88,7 @@ fn every_framework_gets_the_init_container_in_each_template_and_nothing_else_cha
         let documents: Vec<_> = plain.as_array().unwrap().iter().map(Value::to_string).collect();
         let once = injected("--plane data", &documents.join("\n---\n"));
         assert_eq!(injected("--plane data", &once), once, "{name}");
+        assert_eq!(once.matches("key: belay.dev/plane-data").count(), templates, "{name}");
         let mut result = json!(objects(&once));
         assert_eq!((strip(&mut result), result), (templates, plain), "{name}");
     }
@@ -112,6 +116,57 @@ fn every_line_stays_as_it_was_and_a_second_run_replaces_the_flags() {
     assert_eq!((&wait["args"], &wait["resources"]), (&json!(args), &json!({"limits": {"cpu": 4}})));
     let mounts = json!([{"name": "belay-peers", "mountPath": "/peers", "readOnly": true}]);
     assert_eq!(spec["containers"][0]["volumeMounts"], mounts);
+}
+
+/// The affinity of [`JOB`] with `fields` in its pods' spec, after one run for each of `runs`.
+fn affinity_after(fields: Value, runs: &[&str]) -> Value {
+    let mut job = objects(JOB).remove(0);
+    let spec = &mut job["spec"]["template"]["spec"];
+    spec["containers"][0]["command"] = json!(["train", "--plane", "own"]);
+    spec.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+    let manifest = runs.iter().fold(job.to_string(), |manifest, flags| injected(flags, &manifest));
+    objects(&manifest).remove(0)["spec"]["template"]["spec"]["affinity"].take()
+}
+
+fn required(terms: Value) -> Value {
+    json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}})
+}
+
+fn not_down(plane: &str) -> Value {
+    json!({"key": format!("belay.dev/plane-{plane}"), "operator": "NotIn", "values": ["down"]})
+}
+
+#[test]
+fn pods_avoid_nodes_where_one_of_their_planes_is_down_and_a_later_run_replaces_that() {
+    let both = required(json!([{"matchExpressions": [not_down("a"), not_down("b")]}]));
+    for fields in [json!({}), json!({"affinity": null}), json!({"affinity": {}, "nodeSelector": {"gpu": "yes"}})] {
+        assert_eq!(affinity_after(fields, &["--plane a,b,a"]), both);
+    }
+    assert_eq!(affinity_after(json!({}), &["--run --plane c,a", "--plane a,b", "--run --plane a,b"]), both);
+    assert_eq!(affinity_after(json!({}), &["--plane a,b", ""]), Value::Null);
+    assert_eq!(affinity_after(json!({"nodeName": "n1"}), &["--plane a"]), Value::Null);
+
+    let long = affinity_after(json!({}), &[&format!("--plane {}", "a".repeat(63))]).to_string();
+    assert!(long.contains(&format!("\"belay.dev/plane-{}.", "a".repeat(48))), "{long}");
+}
+
+#[test]
+fn each_term_of_the_manifests_own_affinity_is_narrowed_and_nothing_of_it_is_lost() {
+    let zone = json!({"key": "zone", "operator": "In", "values": ["a"]});
+    let name = json!([{"key": "metadata.name", "operator": "In", "values": ["n1"]}]);
+    let with_others = |mut affinity: Value| {
+        affinity["nodeAffinity"]["preferredDuringSchedulingIgnoredDuringExecution"] = json!([{"weight": 1}]);
+        affinity["podAntiAffinity"] = json!({});
+        affinity
+    };
+    let own = with_others(required(json!([{"matchExpressions": [zone, not_down("own")]}, {"matchFields": name}, {}])));
+    let narrowed = with_others(required(json!([
+        {"matchExpressions": [zone, not_down("own"), not_down("a")]},
+        {"matchFields": name, "matchExpressions": [not_down("a")]},
+        {},
+    ])));
+    assert_eq!(affinity_after(json!({"affinity": own}), &["--run --plane b", "--plane a", "--plane a"]), narrowed);
+    assert_eq!(affinity_after(json!({"affinity": own}), &["--plane a", ""]), own);
 }
 
 #[test]
@@ -226,6 +281,8 @@ fn bad_input_prints_its_cause_and_no_manifest() {
         ("", format!("{JOB}---\n{taken}"), "Job train: container main already has volume key at /etc/peers"),
         ("", JOB.replace("- name: fetch", "name: fetch"), "`initContainers` is not a list"),
         ("", JOB.replace(" containers:", " sidecars:"), "has no containers"),
+        ("--plane a", format!("{JOB}      affinity: [near]\n"), "`nodeAffinity` is not a map"),
+        ("--plane a}", JOB.into(), "is not the name of a plane"),
         ("--out peers", JOB.into(), "absolute path"),
         ("--run", JOB.into(), "Job train: container main has no `command`, so its entry point is unknown"),
         ("--run --container other", JOB.into(), "no container named other"),

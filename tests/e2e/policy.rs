@@ -16,6 +16,10 @@ fn create(kind: Kind, name: &str, mut object: Value) -> Write {
     ("POST", format!("{}/namespaces/{NAMESPACE}/{}", kind.0, kind.1), object)
 }
 
+fn label(node: &str, key: &str, value: Value) -> Write {
+    patch(Kind::NODE, node, json!({"metadata": {"labels": {key: value}}}))
+}
+
 /// The patch with which a guardian taints a node whose only other taint is `keep`.
 fn fence(boot: &str, keep: &Value) -> Value {
     let taint = json!({"key": OUT_OF_SERVICE, "value": "nodeshutdown", "effect": "NoExecute", "timeAdded": ADDED});
@@ -54,7 +58,14 @@ fn an_agent_changes_only_its_own_fields_of_its_own_node() {
         agent.may(annotate(Kind::NODE, "n2", "belay.dev/fence-request"));
         agent.may_not(annotate(Kind::NODE, "n1", "fencing/mode"), "begin with belay.dev/");
         agent.may_not(annotate(Kind::NODE, "n1", "belay.dev/taint"), "with its mark");
-        agent.may_not(node(json!({"metadata": {"labels": {"gpu": "yes"}}})), "only annotations, conditions");
+        for value in [json!("up"), json!("down"), Value::Null] {
+            agent.may(label("n1", "belay.dev/plane-data", value));
+        }
+        agent.may_not(label("n1", "belay.dev/plane-data", json!("gpu")), "only the labels");
+        agent.may_not(label("n1", "gpu", json!("up")), "only the labels");
+        agent.may_not(label("n1", "belay.dev/other", json!("up")), "only the labels");
+        agent.may_not(label("n1", "kubernetes.io/hostname", Value::Null), "only the labels");
+        agent.may_not(label("/n1/status", "gpu", json!("up")), "only the labels");
         agent.may_not(node(json!({"spec": {"unschedulable": true}})), "only annotations, conditions");
         agent.may_not(node(json!({"spec": {"taints": [{"key": "a", "effect": "NoExecute"}]}})), "add only");
         agent.may_not(set_condition(Kind::NODE, "n1", "Ready", "False"), "only its own conditions");
@@ -62,6 +73,7 @@ fn an_agent_changes_only_its_own_fields_of_its_own_node() {
         agent.may_not(patch(Kind::NODE, "/n1/status", capacity), "only annotations, conditions");
     }
     for agent in [Caller::agent(&lab, Some("n1")), Caller::unchecked_agent(&lab, "n1")] {
+        agent.may_not(label("n2", "belay.dev/plane-new", json!("down")), "of its own Node");
         agent.may_not(annotate(Kind::NODE, "n2", "belay.dev/boot-id"), "only its own Node");
         agent.may_not(annotate(Kind::NODE, "n2", "belay.dev/fencing"), "only its own Node");
         agent.may_not(set_condition(Kind::NODE, "n2", "belay.dev/Armed", "True"), "only its own Node");
@@ -177,11 +189,12 @@ fn an_agent_changes_only_its_own_fields_of_local_pods_and_deletes_only_what_the_
     agent.may_not(annotate(Kind::POD, &local, "example.com/key"), "begin with belay.dev/");
     for body in [
         json!({"spec": {"containers": [{"name": "main", "image": "another"}]}}),
-        json!({"metadata": {"labels": {"app": "db"}}}),
         json!({"metadata": {"finalizers": ["example.com/hold"]}}),
-        json!({"metadata": {"labels": null}}),
     ] {
         agent.may_not(patch(Kind::POD, &local, body), "only annotations, conditions");
+    }
+    for labels in [json!({"app": "db"}), json!({"belay.dev/plane-data": "up"}), Value::Null] {
+        agent.may_not(patch(Kind::POD, &local, json!({"metadata": {"labels": labels}})), "only the labels");
     }
     let status = format!("{local}/status");
     agent.may_not(patch(Kind::POD, &status, json!({"status": {"phase": "Failed"}})), "only annotations, conditions");

@@ -17,10 +17,11 @@ pub fn example(name: &str) -> Vec<Value> {
     serde_saphyr::from_multiple(&text.replace("belay.invalid/belay:0.1.0", &image_name())).unwrap()
 }
 
-/// Makes a pod template run `belay wait` with these flags.
+/// Makes a pod template run `belay wait` with these flags. It loses the affinity for the example's plane.
 pub fn set_flags(template: &mut Value, flags: &str) {
     let words = ["wait", "--out", "/etc/peers"].into_iter().chain(flags.split_whitespace());
     template["spec"]["initContainers"][0]["args"] = words.collect();
+    template["spec"]["affinity"].as_object_mut().and_then(|affinity| affinity.remove("nodeAffinity"));
 }
 
 /// The Service and the StatefulSet `train`, with this many replicas that run `belay wait` with `flags`.

@@ -8,6 +8,7 @@ resources:
   - csidriver.yaml
   - daemonset.yaml
   - agent-policy.yaml
+  - claim-policy.yaml
   - uninstall-guard.yaml
 # `make push IMAGE=…` rewrites this entry.
 images:

@@ -28,6 +28,8 @@ rules:
   # Peers: the generations of `belay run`, and whether a StatefulSet has been whole.
   - {apiGroups: [belay.dev], resources: [peergroups], verbs: [get, list, watch, create, update]}
   - {apiGroups: [belay.dev], resources: [peergroupmembers], verbs: [list, watch, create, patch]}
+  # Planes: one object for each claimed address.
+  - {apiGroups: [belay.dev], resources: [addressclaims], verbs: [list, watch, create, update, delete]}
   # This namespace's UID stands for the cluster: in the MACs of plane NICs, and so that no other cluster disarms a node.
   - {apiGroups: [""], resources: [namespaces], resourceNames: [kube-system], verbs: [get]}
   # Readiness: write the gate belay.dev/network-ready, and repair a Ready condition that a partition left False.

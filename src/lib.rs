@@ -6,6 +6,7 @@
 mod agent;
 mod blocking;
 mod check;
+pub mod claims;
 pub mod cli;
 mod cluster;
 pub mod config;

@@ -25,6 +25,7 @@ use self::last_config::{Followed, LastConfig};
 use crate::cluster::Cluster;
 use crate::fencing::Fencing;
 use crate::keeper::HostPaths;
+use crate::node::claims::NodeClaims;
 use crate::node::events::EventRecorder;
 use crate::node::{self, LocalPods};
 use crate::peers::Peers;
@@ -143,7 +144,10 @@ async fn serve(options: &Options, stop: impl Future<Output = ()>) -> anyhow::Res
 
     let pods = LocalPods::watch(&cluster, name.clone(), workloads::annotations());
     let events = EventRecorder { cluster: cluster.clone(), node: name.clone() };
-    let peers = Peers::start(events.clone(), config.clone(), pods.clone());
+    let config = node::local_config::follow(config, own_node.subscribe());
+    let this_boot = ((*name).into(), options.paths.host().boot_id()?);
+    let claims = NodeClaims::start(cluster.clone(), this_boot, config.clone(), own_node.subscribe(), pods.subscribe());
+    let peers = Peers::start(events.clone(), config.clone(), pods.clone(), claims.clone());
     tokio::spawn(peers.clone().refresh_files(options.kubelet_dir.clone()));
     let status = StatusSource { fencing: fencing_status.clone(), groups: peers.groups() };
     tokio::spawn(status::http::serve(listener, status.clone()));
@@ -167,7 +171,7 @@ async fn serve(options: &Options, stop: impl Future<Output = ()>) -> anyhow::Res
     ));
     tokio::spawn(peers.clone().publish_plane_problems(links.clone()));
     let gates = readiness::gate::GateWriter::new(events.cluster.clone());
-    tokio::spawn(node::nic_reconciler::run(events.clone(), config.clone(), pods.clone(), links, gates));
+    tokio::spawn(node::nic_reconciler::run(events.clone(), config.clone(), pods.clone(), claims, links, gates));
     tokio::spawn(readiness::ready_repair::repair(events, config, own_node.subscribe(), kubelet, pods.subscribe()));
 
     tracing::info!("belay {} runs on node {name}", env!("CARGO_PKG_VERSION"));

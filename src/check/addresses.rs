@@ -11,29 +11,30 @@ use crate::config::Config;
 const CHECK: &str = "addresses";
 
 pub(super) fn check(config: &Config, members: &[ListedNode], services: &[IpAddr]) -> Vec<Finding> {
-    let derived: Vec<_> = config.planes.iter().filter(|plane| plane.mode.is_derived()).collect();
-    if derived.is_empty() {
+    let made: Vec<_> = config.planes.iter().filter(|plane| plane.mode.is_made()).collect();
+    if made.is_empty() {
         return Vec::new();
     }
-    let mut found = Vec::from_iter(pod_cidrs(config, members));
-    for plane in derived {
+    let mut found = Vec::from_iter(pod_cidrs(config, members).filter(|_| made.iter().any(|plane| plane.is_derived())));
+    for plane in made {
+        let (pools, subnets) = (plane.address_pools(), plane.all_pools().into_iter().flat_map(|pool| pool.subnet));
+        let subnets: Vec<_> = subnets.collect();
         let all = members.iter().flat_map(|it| it.node.addresses.iter().map(|ip| (&it.node.name, ip)));
-        let covered = all.filter(|(_, ip)| plane.ranges().any(|range| range.contains(*ip)));
+        let covered = all.filter(|(_, ip)| pools.iter().any(|pool| pool.contains(**ip)));
         let covered: Vec<_> = covered.map(|(node, ip)| format!("{node} ({ip})")).collect();
         if !covered.is_empty() {
             let message = format!("plane {} could give a pod the address of {}", plane.name, some_of(&covered));
             found.push(Finding::fail(CHECK, message, "set its `range` to a part of the subnet that no host uses"));
         }
-        if let Some(ip) = services.iter().find(|ip| plane.subnet.iter().any(|subnet| subnet.contains(*ip))) {
+        if let Some(ip) = services.iter().find(|ip| subnets.iter().any(|subnet| subnet.contains(*ip))) {
             let message = format!("the subnet of plane {} covers the Service address {ip}", plane.name);
             found.push(Finding::fail(CHECK, message, "choose a subnet outside the cluster's Service range"));
         }
     }
     if found.is_empty() {
-        found.push(Finding::ok(
-            CHECK,
-            "podCIDRs holds every Node's prefix, and no plane covers a node or the Service kubernetes",
-        ));
+        let derives = config.planes.iter().any(|plane| plane.is_derived());
+        let first = if derives { "podCIDRs holds every Node's prefix, and " } else { "" };
+        found.push(Finding::ok(CHECK, format!("{first}no plane covers a node or the Service kubernetes")));
     }
     found
 }

@@ -41,7 +41,7 @@ fn overlaps(plane: &Plane, parent: &str, networks: &[(String, IpNet)]) -> Vec<Fi
         let message = format!("{subnet} overlaps {} on {link}, which pods would seek on {parent}", network.trunc());
         (link != parent).then(|| Finding::warn(&name, message, "choose another subnet, unless both are one network"))
     };
-    networks.iter().filter(|_| plane.mode.is_derived()).filter_map(clash).take(super::NAMED).collect()
+    networks.iter().filter(|_| plane.mode.is_made()).filter_map(clash).take(super::NAMED).collect()
 }
 
 /// The plane as it was read, so that a slip in the file shows.

@@ -2,6 +2,7 @@
 
 pub mod access;
 mod agent_pods;
+mod claims;
 pub mod conditions;
 mod connection;
 mod credentials;

@@ -2,11 +2,11 @@
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::Api;
-use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
+use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams};
 use kube::runtime::watcher;
 
 use super::pods::Pod;
-use super::{Cluster, Watched};
+use super::{ApiError, Cluster, Watched, optional};
 
 /// The owner reference that controls an object.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -93,9 +93,21 @@ impl Cluster {
         from_k8s: impl Fn(Owner) -> T + Send + Sync + 'static,
     ) -> Watched<T> {
         let selector = watcher::Config::default().fields(&format!("metadata.name={name}"));
-        self.watch(kind.api_in(namespace), selector, move |object: DynamicObject| {
-            let controller = Controller::of(&object.metadata);
-            Some(from_k8s(Owner { uid: object.metadata.uid.unwrap_or_default(), controller, body: object.data }))
-        })
+        self.watch(kind.api_in(namespace), selector, move |object: DynamicObject| Some(from_k8s(object.into())))
+    }
+
+    /// Reads one object, with a list, which is the right that agents have. Its kind may have been uninstalled.
+    pub async fn owner(&self, kind: ResourceType, namespace: &str, name: &str) -> Result<Option<Owner>, ApiError> {
+        let (api, only) = (kind.api_in(namespace)(self.client()), format!("metadata.name={name}"));
+        let what = format!("read {} {namespace}/{name}", kind.kind);
+        let listed = self.call(what, api.list(&ListParams::default().fields(&only))).await;
+        Ok(optional(listed)?.and_then(|list| list.items.into_iter().next()).map(Owner::from))
+    }
+}
+
+impl From<DynamicObject> for Owner {
+    fn from(object: DynamicObject) -> Self {
+        let controller = Controller::of(&object.metadata);
+        Self { uid: object.metadata.uid.unwrap_or_default(), controller, body: object.data }
     }
 }

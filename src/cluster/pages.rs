@@ -32,7 +32,19 @@ impl Cluster {
         paging: Paging,
         from_k8s: impl Fn(K) -> Option<T>,
     ) -> Result<Vec<T>, ApiError> {
-        let (mut params, mut all) = (ListParams::default().limit(paging.size), Vec::new());
+        self.selected_pages(what, api, ListParams::default(), paging, from_k8s).await
+    }
+
+    /// The same, of the objects that `selector` picks.
+    pub(super) async fn selected_pages<K: Clone + DeserializeOwned + Debug, T>(
+        &self,
+        what: &str,
+        api: Api<K>,
+        selector: ListParams,
+        paging: Paging,
+        from_k8s: impl Fn(K) -> Option<T>,
+    ) -> Result<Vec<T>, ApiError> {
+        let (mut params, mut all) = (selector.limit(paging.size), Vec::new());
         loop {
             let page = self.call_within(paging.deadline, format!("list {what}"), api.list(&params)).await?;
             all.extend(page.items.into_iter().filter_map(&from_k8s));

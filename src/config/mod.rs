@@ -8,12 +8,15 @@ mod fields;
 mod lines;
 mod parent;
 mod plane;
+mod pool;
+mod racks;
 mod readiness;
 pub mod reload;
 mod seal;
 mod validate;
 mod values;
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::Context;
@@ -25,7 +28,9 @@ use document::Document;
 pub use error::{Invalid, Problem};
 pub use fencing::{Budget, FencingConfig, Mode, Profile};
 pub use parent::Parent;
-pub use plane::{Plane, PlaneMode, Route};
+pub use plane::{Addresses, Isolation, Plane, PlaneMode, Route};
+pub(crate) use pool::number;
+pub use pool::{AddressPool, Pool};
 pub use readiness::Readiness;
 pub(crate) use validate::is_dns_label;
 
@@ -73,11 +78,20 @@ impl Config {
 
     fn from_bytes(bytes: &[u8]) -> Result<Self, Invalid> {
         let document = Document::of_config(&yaml::decode(bytes, Limits::CONFIG).map_err(Problem::from)?)?;
-        let config = document.deserialize()?;
+        let mut config: Self = document.deserialize()?;
+        let default = if config.pod_cidrs.is_empty() { Addresses::Claimed } else { Addresses::Derived };
+        for plane in config.planes.iter_mut().filter(|plane| plane.mode.is_made()) {
+            plane.addresses.get_or_insert(default);
+        }
         let locate = |(key, message): (String, String)| Problem::with_key(&key, &message, &document.lines);
         let mut problems: Vec<_> = validate::validate(&config).0.into_iter().map(locate).collect();
         problems.sort_by_key(|problem| problem.line);
         if problems.is_empty() { Ok(config) } else { Err(Invalid(problems)) }
+    }
+
+    /// The config of the node with these labels, in which each plane that has `pools` is on that node's.
+    pub fn on_node(&self, labels: &BTreeMap<String, String>) -> Self {
+        Self { planes: self.planes.iter().map(|plane| plane.on_node(labels)).collect(), ..self.clone() }
     }
 
     /// The plane called `name`.

@@ -1,12 +1,14 @@
 //! One entry of `planes`: a secondary network that pods may join.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::values::{Gateway, Mtu, Subnet, Vlan};
-use super::{Parent, fields};
+use super::values::{Gateway, Mtu, Span, Subnet, Vlan};
+use super::{AddressPool, Parent, Pool, fields};
 
 /// A secondary network.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -35,6 +37,16 @@ pub struct Plane {
     /// The router for traffic from a plane address: at most one of each address family.
     #[serde(default, deserialize_with = "fields::list::<_, Gateway, _>")]
     pub gateway: Vec<IpAddr>,
+    /// Where pods' addresses come from. Parsing fills in the default for the planes that Belay makes.
+    pub addresses: Option<Addresses>,
+    /// The addresses that no pod may claim.
+    #[serde(default, deserialize_with = "fields::list::<_, Span, _>")]
+    pub exclude: Vec<RangeInclusive<IpAddr>>,
+    /// A subnet for each set of nodes. [`super::Config::on_node`] copies one into the fields above.
+    #[serde(default, deserialize_with = "fields::list::<_, Pool, _>")]
+    pub pools: Vec<Pool>,
+    /// Who may talk to whom, where the config says. See [`Plane::is_isolated`].
+    pub isolation: Option<Isolation>,
     /// Further prefixes that are reached over this plane.
     #[serde(default, deserialize_with = "fields::list::<_, Route, _>")]
     pub routes: Vec<Route>,
@@ -60,6 +72,26 @@ pub enum PlaneMode {
     Host,
 }
 
+/// Where a pod's addresses come from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Addresses {
+    /// Each is an object in the API, which lasts from one pod of a rank to the next.
+    Claimed,
+    /// They are computed from the pod's primary address.
+    Derived,
+}
+
+/// Which pods may reach each other on a plane.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Isolation {
+    /// Those of one namespace.
+    Namespace,
+    /// All.
+    None,
+}
+
 /// A prefix that is reached over a plane.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "`key: value` pairs, with the keys to, via")]
@@ -76,6 +108,65 @@ impl Plane {
     /// Whether pods of `namespace` may join.
     pub fn is_open_to(&self, namespace: &str) -> bool {
         self.namespaces.iter().any(|open| open == "*" || open == namespace)
+    }
+
+    /// Whether pods claim their addresses.
+    pub fn is_claimed(&self) -> bool {
+        self.addresses == Some(Addresses::Claimed)
+    }
+
+    /// Whether pods' addresses follow from their primary ones.
+    pub fn is_derived(&self) -> bool {
+        self.addresses == Some(Addresses::Derived)
+    }
+
+    /// Whether Belay keeps the pods of different namespaces apart.
+    pub fn is_isolated(&self) -> bool {
+        self.mode.is_made() && self.isolation != Some(Isolation::None)
+    }
+
+    /// Its `pools`, or else the one that its own keys describe.
+    pub fn all_pools(&self) -> Vec<Pool> {
+        if self.pools.is_empty() { vec![self.own_pool()] } else { self.pools.clone() }
+    }
+
+    /// The addresses that Belay may give to pods: one entry for each pool and family.
+    pub fn address_pools(&self) -> Vec<AddressPool> {
+        let (pools, routers) = (if self.mode.is_made() { self.all_pools() } else { Vec::new() }, self.next_hops());
+        pools.iter().flat_map(|pool| pool.address_pools(&routers)).collect()
+    }
+
+    /// The same on this node alone: one for each of `subnet`.
+    pub fn local_address_pools(&self) -> Vec<AddressPool> {
+        self.own_pool().address_pools(&self.next_hops())
+    }
+
+    /// The plane as the node with these labels has it. If none of its pools is for that node, it has no subnet.
+    pub(super) fn on_node(&self, labels: &BTreeMap<String, String>) -> Self {
+        let Some(own) = self.pools.iter().find(|pool| pool.selects(labels)) else { return self.clone() };
+        // The route to a range picks the rail, where rails share a subnet. That to the subnet reaches its hosts.
+        let far = self.pools.iter().flat_map(|pool| pool.subnet.iter().map(move |subnet| (pool, *subnet)));
+        let far = far.flat_map(|(pool, subnet)| [subnet, pool.range_in(subnet)]);
+        let mut far: BTreeSet<_> = far.filter(|to| !own.subnet.iter().any(|near| near.contains(to))).collect();
+        self.routes.iter().for_each(|route| _ = far.remove(&route.to));
+        let routes = self.routes.iter().copied().chain(far.into_iter().map(|to| Route { to, via: None })).collect();
+        let Pool { subnet, range, gateway, exclude, node_selector: _ } = own.clone();
+        Self { subnet, range, gateway, exclude, routes, ..self.clone() }
+    }
+
+    pub(super) fn own_pool(&self) -> Pool {
+        Pool {
+            node_selector: BTreeMap::new(),
+            subnet: self.subnet.clone(),
+            range: self.range.clone(),
+            gateway: self.gateway.clone(),
+            exclude: self.exclude.clone(),
+        }
+    }
+
+    /// Each `via`, once.
+    pub(super) fn next_hops(&self) -> Vec<IpAddr> {
+        Vec::from_iter(self.routes.iter().filter_map(|route| route.via).collect::<BTreeSet<_>>())
     }
 
     /// The name of a NIC that Belay makes. Adopted and host NICs keep theirs: read those from [`crate::nic::Nic`].
@@ -110,8 +201,8 @@ impl Plane {
 }
 
 impl PlaneMode {
-    /// Whether Belay makes the NIC and derives its address.
-    pub fn is_derived(self) -> bool {
+    /// Whether Belay makes the NIC and gives it its address.
+    pub fn is_made(self) -> bool {
         matches!(self, Self::Macvlan | Self::Ipvlan)
     }
 }

@@ -4,6 +4,7 @@ use super::values::check_link_name;
 use super::{Config, Plane, PlaneMode};
 
 const MAX_PLANES: usize = 256;
+const MAX_POOLS: usize = 1024;
 const MAX_POD_CIDRS: usize = 256;
 const MAX_SEAL_ALLOWS: usize = 64;
 /// How many problems are reported at a time.
@@ -32,6 +33,8 @@ pub(super) fn validate(config: &Config) -> Findings {
     }
     if config.planes.len() > MAX_PLANES {
         found.add("planes", format!("there are {} planes; keep at most {MAX_PLANES}", config.planes.len()));
+    } else if config.planes.iter().map(|plane| plane.pools.len()).sum::<usize>() > MAX_POOLS {
+        found.add("planes", format!("they have over {MAX_POOLS} pools in all; list fewer"));
     } else if config.pod_cidrs.len() > MAX_POD_CIDRS {
         found.add("podCIDRs", format!("there are over {MAX_POD_CIDRS}; list the cluster's prefixes, not each node's"));
     } else {
@@ -62,7 +65,7 @@ fn names(plane: &Plane, earlier: &[Plane], report: &mut impl FnMut(&str, String)
             report(key, format!("eth0 is the pod's primary NIC; choose another name{rename}"));
         } else if let Some(other) = earlier.iter().find(|other| other.named_interface() == Some(interface)) {
             // Two pods may well get the same `net1` from different Multus networks.
-            if plane.mode.is_derived() || other.mode.is_derived() {
+            if plane.mode.is_made() || other.mode.is_made() {
                 report(
                     key,
                     format!("plane {} also names its NIC `{interface}`; choose another name{rename}", other.name),
@@ -86,7 +89,7 @@ fn names(plane: &Plane, earlier: &[Plane], report: &mut impl FnMut(&str, String)
 
 fn keys(plane: &Plane, report: &mut impl FnMut(&str, String)) {
     let mode = plane.mode;
-    let (adopt, host) = (mode == PlaneMode::Adopt, mode == PlaneMode::Host);
+    let (adopt, host, made) = (mode == PlaneMode::Adopt, mode == PlaneMode::Host, mode.is_made());
     let unused = [
         ("parent", adopt && !plane.parent.is_empty(), "choose the pod's NIC by `network`, `interface` or `subnet`"),
         ("vlan", adopt && plane.vlan.is_some(), "set the VLAN where the NIC is made"),
@@ -95,17 +98,28 @@ fn keys(plane: &Plane, report: &mut impl FnMut(&str, String)) {
         ("interface", host && plane.interface.is_some(), "name the node's NIC with `parent`"),
         ("gateway", host && !plane.gateway.is_empty(), "set up routes on the node"),
         ("routes", host && !plane.routes.is_empty(), "set up routes on the node"),
+        ("addresses", !made && plane.addresses.is_some(), "its NICs come with their addresses"),
+        ("exclude", !made && !plane.exclude.is_empty(), "its NICs come with their addresses"),
+        ("pools", !made && !plane.pools.is_empty(), "its NICs come with their addresses"),
+        ("isolation", !made && plane.isolation.is_some(), "Belay filters only the NICs that it makes"),
     ];
     for (key, _, fix) in unused.into_iter().filter(|(_, unused, _)| *unused) {
         report(key, format!("mode {mode} takes no `{key}`; {fix}"));
     }
-    if plane.parent.is_empty() && (mode.is_derived() || (host && plane.subnet.is_empty())) {
+    if plane.parent.is_empty() && (made || (host && plane.subnet.is_empty())) {
         report("parent", format!("mode {mode} needs the node's NIC; add a line such as `parent: eth1`"));
     }
-    if plane.subnet.is_empty() && mode.is_derived() {
+    for (key, _) in [("exclude", plane.exclude.len()), ("pools", plane.pools.len())].iter().filter(|it| it.1 > 0) {
+        if made && plane.is_derived() {
+            let why = "addresses are derived here, as they are by default once podCIDRs is set";
+            report(key, format!("{why}, and those cannot have `{key}`; add `addresses: claimed`"));
+        }
+    }
+    if plane.subnet.is_empty() && plane.pools.is_empty() && made {
         report("subnet", format!("mode {mode} needs a subnet; add a line such as `subnet: 172.20.0.0/16`"));
     }
-    if plane.mtu.is_some_and(|mtu| mtu < 1280) && plane.subnet.iter().any(|subnet| subnet.addr().is_ipv6()) {
+    let mut subnets = plane.pools.iter().flat_map(|pool| &pool.subnet).chain(&plane.subnet);
+    if plane.mtu.is_some_and(|mtu| mtu < 1280) && subnets.any(|subnet| subnet.addr().is_ipv6()) {
         report("mtu", "it is too small for IPv6; write at least 1280".into());
     }
 }

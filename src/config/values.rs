@@ -1,6 +1,7 @@
 //! The config's addresses and numbers, each with an error that says what to write.
 
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 
 use ipnet::IpNet;
 use serde::Deserialize;
@@ -48,6 +49,32 @@ impl TryFrom<String> for Gateway {
 impl From<Gateway> for IpAddr {
     fn from(gateway: Gateway) -> Self {
         gateway.0
+    }
+}
+
+/// A run of addresses: one, a prefix, or the first and the last with a dash between them.
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+pub(super) struct Span(RangeInclusive<IpAddr>);
+
+impl TryFrom<String> for Span {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        if text.contains('/') {
+            return Subnet::try_from(text).map(|Subnet(net)| Self(net.network()..=net.broadcast()));
+        }
+        let (first, last) = text.split_once('-').unwrap_or((&text, &text));
+        match (first.trim().parse::<IpAddr>(), last.trim().parse::<IpAddr>()) {
+            (Ok(first), Ok(last)) if first <= last && first.is_ipv4() == last.is_ipv4() => Ok(Self(first..=last)),
+            _ => Err(format!("`{text}` names no addresses; write 10.1.0.9, 10.1.0.8/29 or 10.1.0.1-10.1.0.20")),
+        }
+    }
+}
+
+impl From<Span> for RangeInclusive<IpAddr> {
+    fn from(span: Span) -> Self {
+        span.0
     }
 }
 

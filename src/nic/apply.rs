@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use ipnet::IpNet;
 use netlink_packet_route::address::{AddressHeaderFlags, AddressMessage};
-use netlink_packet_route::link::{IpVlanMode, LinkMessage, MacVlanMode};
+use netlink_packet_route::link::{IpVlanMode, LinkAttribute, LinkMessage, MacVlanMode};
 use netlink_packet_route::route::{RouteAttribute, RouteFlags, RouteMessage, RouteProtocol, RouteScope, RouteType};
 use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleMessage};
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Request};
@@ -52,6 +52,10 @@ impl<'a> Kernel<'a> {
             Step::SetUp(up) => {
                 let message = if up { this_link().up() } else { this_link().down() };
                 (pod.change(Request::SetLink(message.build())), Some(Step::SetUp(!up)))
+            }
+            Step::SetAlias => {
+                let alias = LinkAttribute::IfAlias(self.sandbox.id().into());
+                (pod.change(Request::SetLink(this_link().append_extra_attribute(alias).build())), None)
             }
             Step::Sysctl { family, key, value } => {
                 return Ok(sysctl(family, &link.name, key, value)?.map(|value| Step::Sysctl { family, key, value }));
@@ -144,6 +148,7 @@ pub(super) fn explain(plane: &str, link: &Link, step: &Step, error: &NetlinkErro
         Step::DeleteLink => format!("delete {name}"),
         Step::SetMtu { to, .. } => format!("set the MTU of {name} to {to}"),
         Step::SetUp(up) => format!("bring {name} {}", if *up { "up" } else { "down" }),
+        Step::SetAlias => format!("set the alias of {name}"),
         Step::Sysctl { family, key, .. } => format!("set net.{family}.conf.{name}.{key}"),
         Step::OwnArpOnly(_) => "set net.ipv4.conf.all.arp_ignore".into(),
         Step::AddAddress(net) => format!("add {net} to {name}"),

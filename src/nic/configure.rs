@@ -5,7 +5,7 @@ use super::netlink::Netlink;
 use super::observe::{Link, NetnsState};
 use super::plan::{self, DesiredNic, Step};
 use super::sandbox::off_thread;
-use super::{Derived, Fault, Nic, NicError, Nics, PodInfo, Sandbox, adopt, derive, list, open_planes, parent};
+use super::{Derived, Fault, NetnsId, Nic, NicError, Nics, PodInfo, Sandbox, adopt, derive, list, open_planes, parent};
 use crate::config::{Config, Plane, PlaneMode};
 
 /// Gives the pod its NIC on each of `planes`, or changes nothing. It checks [`open_planes`] itself.
@@ -35,7 +35,7 @@ pub async fn configure(
                 },
             ));
         }
-        let derived = plane.mode.is_derived().then(|| derive(config, plane, cluster, &pod.ips)).transpose()?;
+        let derived = plane.mode.is_made().then(|| derive(config, plane, cluster, pod)).transpose()?;
         requests.push((plane.clone(), derived));
     }
     if requests.is_empty() {
@@ -86,6 +86,10 @@ fn configure_now(sandbox: &Sandbox, pod: &PodInfo, requests: &[(Plane, Option<De
     let made = requests.iter().filter_map(|(plane, derived)| Some(to_make(&node, plane, derived.as_ref()?)));
     let mut desired = made.collect::<Result<Vec<_>, _>>()?;
 
+    if requests.iter().any(|(plane, _)| plane.is_claimed()) {
+        // `remove_claimed` finds the NIC by this, once the pod's processes are gone.
+        NetnsId::assign(&mut netlink, sandbox)?;
+    }
     let mut kernel = Kernel::enter(netlink, sandbox)?;
     let state = NetnsState::of_everything(&mut kernel.pod)?;
     // After the kubelet has made a new sandbox, the API shows the old IP for a while, and another pod may have it.
@@ -115,7 +119,9 @@ fn to_make<'a>(node: &NetnsState, plane: &'a Plane, derived: &Derived) -> Result
     if let Some(net) =
         derived.addresses.iter().find(|net| node.addresses.iter().any(|held| held.net.addr() == net.addr()))
     {
-        let detail = format!("the node itself holds the pod's address {}; keep nodes out of `range`", net.addr());
+        let fix =
+            if plane.is_claimed() { "add the nodes' addresses to `exclude`" } else { "keep nodes out of `range`" };
+        let detail = format!("the node itself holds the pod's address {}; {fix}", net.addr());
         return Err(Fault::DuplicateAddress.on(&plane.name, detail));
     }
     let link = Link {

@@ -1,12 +1,12 @@
-//! A pod's plane addresses and MAC, computed from its primary address. No allocator is involved.
+//! A pod's plane addresses, computed from its primary address unless it has claimed them, and the MAC that follows.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
 use sha2::{Digest, Sha256};
 
-use super::{Fault, NicError};
-use crate::config::{Config, Plane, PlaneMode};
+use super::{Fault, NicError, PodInfo, parent};
+use crate::config::{Config, Plane, PlaneMode, number};
 
 /// What a pod gets on a `macvlan` or `ipvlan` plane.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -17,12 +17,25 @@ pub struct Derived {
     pub mac: Option<[u8; 6]>,
 }
 
-/// Computes what the pod with the `primary` addresses gets on `plane`. Pure: every agent finds the same.
-pub fn derive(config: &Config, plane: &Plane, cluster: &str, primary: &[IpAddr]) -> Result<Derived, NicError> {
+/// Computes what `pod` gets on a plane that Belay makes. Pure: every agent finds the same.
+pub fn derive(config: &Config, plane: &Plane, cluster: &str, pod: &PodInfo) -> Result<Derived, NicError> {
+    let addresses = if plane.is_claimed() { claimed(plane, pod)? } else { from_primary(config, plane, &pod.ips)? };
+    let first = addresses.first().filter(|_| plane.mode == PlaneMode::Macvlan);
+    Ok(Derived { mac: first.map(|first| mac(cluster, &plane.name, first.addr())), addresses })
+}
+
+fn claimed(plane: &Plane, pod: &PodInfo) -> Result<Vec<IpNet>, NicError> {
+    parent::has_pool(plane)?;
+    let in_subnet = |subnet: &IpNet| {
+        let address = pod.claimed.get(&plane.name).into_iter().flatten().find(|address| subnet.contains(*address));
+        let address = address.and_then(|address| IpNet::new(*address, subnet.prefix_len()).ok());
+        address.ok_or_else(|| Fault::NotYet.on(&plane.name, format!("the pod has no claim on an address in {subnet}")))
+    };
+    plane.subnet.iter().map(in_subnet).collect()
+}
+
+fn from_primary(config: &Config, plane: &Plane, primary: &[IpAddr]) -> Result<Vec<IpNet>, NicError> {
     let incompatible = |detail: String| Fault::Incompatible.on(&plane.name, detail);
-    if !plane.mode.is_derived() {
-        return Err(incompatible(format!("addresses are not derived in mode {}", plane.mode)));
-    }
     if primary.is_empty() {
         return Err(Fault::NotYet.on(&plane.name, "the pod's IP has not reached the API yet"));
     }
@@ -42,9 +55,7 @@ pub fn derive(config: &Config, plane: &Plane, cluster: &str, primary: &[IpAddr])
         }
         Ok(IpNet::new(address, subnet.prefix_len()).unwrap_or(address.into()))
     };
-    let addresses = plane.subnet.iter().map(address).collect::<Result<Vec<_>, _>>()?;
-    let first = addresses.first().filter(|_| plane.mode == PlaneMode::Macvlan);
-    Ok(Derived { mac: first.map(|first| mac(cluster, &plane.name, first.addr())), addresses })
+    plane.subnet.iter().map(address).collect()
 }
 
 /// The position of `ip` in the pod CIDRs, laid end to end.
@@ -68,13 +79,6 @@ fn nth(range: IpNet, offset: u128) -> Option<IpAddr> {
     range.contains(&address).then_some(address)
 }
 
-fn number(ip: IpAddr) -> u128 {
-    match ip {
-        IpAddr::V4(ip) => ip.to_bits().into(),
-        IpAddr::V6(ip) => ip.to_bits(),
-    }
-}
-
 /// A locally administered unicast MAC. Running pods keep theirs through an upgrade, so this must never change.
 ///
 /// The address's low 32 bits are added to a hash of the rest, so that two pods of an IPv4 plane never share a MAC.
@@ -94,8 +98,8 @@ mod tests {
     fn derived(pod_cidrs: &str, plane: &str, cluster: &str, primary: &[&str]) -> Derived {
         let text = format!("podCIDRs: [{pod_cidrs}]\nplanes: [{{mode: macvlan, parent: eth1, {plane}}}]");
         let config = Config::parse(text.as_bytes()).unwrap();
-        let primary: Vec<_> = primary.iter().map(|ip| ip.parse().unwrap()).collect();
-        derive(&config, &config.planes[0], cluster, &primary).unwrap()
+        let pod = PodInfo { ips: primary.iter().map(|ip| ip.parse().unwrap()).collect(), ..PodInfo::default() };
+        derive(&config, &config.planes[0], cluster, &pod).unwrap()
     }
 
     #[test]

@@ -21,6 +21,7 @@ mod observe;
 mod parent;
 mod plan;
 mod probe;
+mod remove;
 mod repair;
 mod sandbox;
 
@@ -37,6 +38,7 @@ pub use error::{Fault, NicError};
 pub use group::check_group;
 pub use monitor::{NetlinkMonitor, NetnsId};
 pub use probe::probe;
+pub use remove::remove_claimed;
 pub use repair::{NicProblem, inspect, restore};
 pub use sandbox::Sandbox;
 
@@ -69,6 +71,8 @@ pub struct PodInfo {
     pub ips: Vec<IpAddr>,
     /// Its annotations, or only those in [`ANNOTATIONS`].
     pub annotations: BTreeMap<String, String>,
+    /// The addresses that its sandbox holds claims on, by plane, in the order of the plane's subnets.
+    pub claimed: BTreeMap<String, Vec<IpAddr>>,
 }
 
 /// A pod of a group, with the NICs that it has recorded.
@@ -97,7 +101,7 @@ pub fn open_planes<'a>(config: &'a Config, namespace: &str, names: &[String]) ->
             let detail = format!("it is closed to namespace {namespace}; add that to `namespaces` in Belay's config");
             return Err(Fault::Closed.on(name, detail));
         }
-        if !planes.contains(&plane) {
+        if !planes.iter().any(|known| known.name == plane.name) {
             planes.push(plane);
         }
     }

@@ -18,8 +18,10 @@ use tokio::io::Interest;
 use tokio::net::UnixDatagram;
 
 use super::configure::open_netlink;
+use super::netlink::{Netlink, NetlinkError};
 use super::sandbox::off_thread;
 use super::{Fault, NicError, Sandbox};
+use crate::sys::netns::Netns;
 
 const LINKS: [u32; 3] = [libc::RTNLGRP_LINK, libc::RTNLGRP_IPV4_IFADDR, libc::RTNLGRP_IPV6_IFADDR];
 const ROUTING: [u32; 4] =
@@ -96,20 +98,32 @@ impl NetnsId {
             return Ok(Self::Node);
         }
         let sandbox = sandbox.clone();
-        off_thread(move || {
-            let (mut netlink, mut named) = (open_netlink()?, NsidMessage::default());
-            named.attributes.push(NsidAttribute::Fd(sandbox.netns().as_fd().as_raw_fd().cast_unsigned()));
-            let mut any_number = named.clone();
-            any_number.attributes.push(NsidAttribute::Id(-1));
-            let found = match netlink.change(Request::NewNsId(any_number)) {
-                Err(error) if error.errno() != Errno::EEXIST => Err(error),
-                _ => netlink.get(Request::GetNsId(named), number),
-            };
-            let failed = |cause: String| Fault::Kernel.because(format!("cannot number the pod's namespace: {cause}"));
-            found.map_err(|it| failed(it.to_string()))?.map(Self::Pod).ok_or_else(|| failed("no answer".into()))
-        })
-        .await
+        off_thread(move || Self::assign(&mut open_netlink()?, &sandbox)).await
     }
+
+    /// The same, with a socket in the node's namespace.
+    pub(super) fn assign(node: &mut Netlink, sandbox: &Sandbox) -> Result<Self, NicError> {
+        assign_nsid(node, sandbox.netns()).map(Self::Pod)
+    }
+}
+
+/// The nsid that `netns` has in the namespace of `netlink`, which gives it one if it has none.
+pub(super) fn assign_nsid(netlink: &mut Netlink, netns: &Netns) -> Result<i32, NicError> {
+    let mut named = NsidMessage::default();
+    named.attributes.push(NsidAttribute::Fd(netns.as_fd().as_raw_fd().cast_unsigned()));
+    let mut any_number = named.clone();
+    any_number.attributes.push(NsidAttribute::Id(-1));
+    let found = match netlink.change(Request::NewNsId(any_number)) {
+        Err(error) if error.errno() != Errno::EEXIST => Err(error),
+        _ => netlink.get(Request::GetNsId(named), number),
+    };
+    let failed = |cause: String| Fault::Kernel.because(format!("cannot number the pod's namespace: {cause}"));
+    found.map_err(|it| failed(it.to_string()))?.ok_or_else(|| failed("no answer".into()))
+}
+
+/// Every nsid that the namespace of `netlink` has given out.
+pub(super) fn nsids(netlink: &mut Netlink) -> Result<Vec<i32>, NetlinkError> {
+    netlink.list(Request::GetNsId(NsidMessage::default()), number)
 }
 
 fn number(payload: &[u8]) -> Option<i32> {

@@ -31,6 +31,7 @@ pub(super) struct Link {
     pub index: u32,
     pub name: String,
     pub other_names: Vec<String>,
+    pub alias: String,
     /// Such as `macvlan`. Empty for hardware.
     pub kind: String,
     pub mac: Vec<u8>,
@@ -140,6 +141,13 @@ impl Link {
         netlink.get(Request::GetLink(request), link)
     }
 
+    /// The links of the namespace that has this nsid.
+    pub fn all_in(netlink: &mut Netlink, nsid: i32) -> Result<Vec<Self>, NetlinkError> {
+        let mut request = link_request(None);
+        request.attributes.push(LinkAttribute::IfNetnsId(nsid));
+        netlink.list(Request::GetLink(request), link)
+    }
+
     pub fn record(&self, ips: impl IntoIterator<Item = IpAddr>) -> Nic {
         Nic { interface: self.name.clone(), ips: ips.into_iter().collect(), mac: mac_text(&self.mac), mtu: self.mtu }
     }
@@ -178,6 +186,7 @@ fn link(payload: &[u8]) -> Option<Link> {
         match kind {
             libc::IFLA_IFNAME => link.name = text(value),
             libc::IFLA_PROP_LIST => link.other_names = attributes(value).map(|(_, name)| text(name)).collect(),
+            libc::IFLA_IFALIAS => link.alias = text(value),
             libc::IFLA_ADDRESS => link.mac = value.into(),
             libc::IFLA_PERM_ADDRESS => link.factory_mac = value.into(),
             libc::IFLA_MTU => link.mtu = number?,

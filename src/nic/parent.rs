@@ -22,11 +22,12 @@ pub(super) fn observe(netlink: &mut Netlink, planes: &[&Plane]) -> Result<NetnsS
 
 /// The link that serves `plane`, if it can now. Call it from the node's namespace.
 pub(super) fn find<'a>(node: &'a NetnsState, plane: &Plane) -> Result<&'a Link, NicError> {
+    has_pool(plane)?;
     let link = choose(node, plane, &|link| bus_address(&link.name).ok())?;
     let (name, refuse) = (&link.name, |fault: Fault, detail: String| Err(fault.on(&plane.name, detail)));
     let smallest = if plane.subnet.iter().any(|subnet| subnet.addr().is_ipv6()) { 1280 } else { 0 };
     let needed = plane.mtu.unwrap_or(smallest);
-    if let Some(master) = aggregate(node, link).filter(|_| plane.mode.is_derived()) {
+    if let Some(master) = aggregate(node, link).filter(|_| plane.mode.is_made()) {
         refuse(Fault::Parent, format!("parent {name} is a port of {0}; set `parent` to {0}", master.name))
     } else if needed > link.mtu {
         refuse(
@@ -40,6 +41,14 @@ pub(super) fn find<'a>(node: &'a NetnsState, plane: &Plane) -> Result<&'a Link, 
     } else {
         Ok(link)
     }
+}
+
+/// Refuses a plane that has pools, and none for this node. Its label may be yet to come.
+pub(super) fn has_pool(plane: &Plane) -> Result<(), NicError> {
+    let Some(first) = plane.pools.first().filter(|_| plane.subnet.is_empty()) else { return Ok(()) };
+    let example = list(first.node_selector.iter().map(|(key, value)| format!("{key}={value}")));
+    let fix = format!("give the Node the labels of one, such as {example}, or add a pool for it");
+    Err(Fault::NotYet.on(&plane.name, format!("none of its pools selects this node; {fix}")))
 }
 
 /// The node's own NIC on `plane`. In a `host` plane it must have an address.

@@ -30,6 +30,8 @@ pub(super) enum Step {
         to: u32,
     },
     SetUp(bool),
+    /// Names the sandbox in the link's alias, by which [`super::remove_claimed`] knows it.
+    SetAlias,
     /// Sets `/proc/sys/net/<family>/conf/<link>/<key>`, unless it has that value.
     Sysctl {
         family: &'static str,
@@ -141,12 +143,14 @@ fn link_steps(state: &NetnsState, nic: &DesiredNic, present: Option<&Link>) -> R
             steps.extend((link.mtu != nic.link.mtu).then_some(Step::SetMtu { from: link.mtu, to: nic.link.mtu }));
         }
     }
+    steps
+        .extend((nic.plane.is_claimed() && present.is_none_or(|link| link.alias.is_empty())).then_some(Step::SetAlias));
     steps.extend(shared_subnet);
-    // A router on the plane must not become the pod's default route. Derived addresses need no duplicate detection.
+    // A router on the plane must not become the pod's default route. The probes look for duplicates.
     steps.extend([sysctl("ipv6", "accept_ra", 0), sysctl("ipv6", "accept_dad", 0)]);
     steps.extend(nic.ips().any(|ip| ip.is_ipv6()).then_some(sysctl("ipv6", "disable_ipv6", 0)));
-    if nic.plane.mode == PlaneMode::Ipvlan {
-        // The address may have had another node's MAC, so announce it. For IPv4 that happens as the link comes up.
+    if nic.plane.mode == PlaneMode::Ipvlan || nic.plane.is_claimed() {
+        // Hosts and switches may remember the address on another node, so announce it. For IPv4 that happens as the link comes up.
         steps.extend([sysctl("ipv4", "arp_notify", 1), sysctl("ipv6", "ndisc_notify", 1)]);
     }
     steps.extend(missing(true).into_iter().map(Step::AddAddress));

@@ -74,8 +74,8 @@ pub async fn restore(
 ) -> Result<(), NicError> {
     let names = [plane.to_owned()];
     let mut planes: Vec<_> = open_planes(config, &pod.namespace, &names)?.into_iter().cloned().collect();
-    for plane in planes.iter_mut().filter(|plane| plane.mode.is_derived()) {
-        let derived = derive(config, plane, cluster, &pod.ips)?;
+    for plane in planes.iter_mut().filter(|plane| plane.mode.is_made()) {
+        let derived = derive(config, plane, cluster, pod)?;
         let same = plane.interface_name() == nic.interface
             && derived.addresses.iter().map(|net| net.addr()).eq(nic.ips.iter().copied())
             && derived.mac.is_none_or(|mac| mac_text(&mac) == nic.mac);

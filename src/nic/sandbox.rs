@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
-use tokio::sync::{Mutex, oneshot};
+use tokio::sync::{Mutex, MutexGuard, oneshot};
 
 use super::{Fault, NicError};
 use crate::sys::netns::Netns;
@@ -72,7 +72,7 @@ impl Sandbox {
         &self,
         work: impl FnOnce(&Self) -> Result<T, NicError> + Send + 'static,
     ) -> Result<T, NicError> {
-        let lock = LOCKS[(self.0.netns.inode() % LOCKS.len() as u64) as usize].lock().await;
+        let lock = lock(self.0.netns.inode()).await;
         let sandbox = self.clone();
         off_thread(move || {
             let _lock = lock;
@@ -80,6 +80,11 @@ impl Sandbox {
         })
         .await
     }
+}
+
+/// Waits until no change to the namespace with this inode is under way, and keeps others off.
+pub(super) async fn lock(inode: u64) -> MutexGuard<'static, ()> {
+    LOCKS[(inode % LOCKS.len() as u64) as usize].lock().await
 }
 
 /// Runs `work` on a new thread, which starts in the caller's network namespace and may leave it.

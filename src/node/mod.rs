@@ -1,9 +1,11 @@
 //! This node as the features see it: its pods with their records, cgroups and NICs, its links and its kubelet.
 
 pub mod cgroup;
+pub mod claims;
 pub mod events;
 pub mod kubelet;
 pub mod links;
+pub mod local_config;
 pub mod nic_reconciler;
 mod pods;
 mod reboot;

@@ -18,6 +18,7 @@ use crate::cluster::{Cluster, Failure, Snapshot};
 use crate::config::Config;
 use crate::nic;
 use crate::node::LocalPods;
+use crate::node::claims::NodeClaims;
 use crate::node::events::EventRecorder;
 use crate::node::record::PodRecord;
 
@@ -37,6 +38,7 @@ pub struct Peers {
     pub(super) pods: LocalPods,
     pub(super) events: EventRecorder,
     pub(super) groups: Groups,
+    pub(super) claims: NodeClaims,
     config: watch::Receiver<Arc<Config>>,
 }
 
@@ -54,8 +56,13 @@ pub struct Call {
 
 impl Peers {
     /// Serves the pods of this node. It needs no answer from the API server.
-    pub(crate) fn start(events: EventRecorder, config: watch::Receiver<Arc<Config>>, pods: LocalPods) -> Self {
-        let peers = Self { cluster: events.cluster.clone(), events, config, pods, groups: Groups::default() };
+    pub(crate) fn start(
+        events: EventRecorder,
+        config: watch::Receiver<Arc<Config>>,
+        pods: LocalPods,
+        claims: NodeClaims,
+    ) -> Self {
+        let peers = Self { cluster: events.cluster.clone(), events, config, pods, claims, groups: Groups::default() };
         let (mut snapshots, groups) = (peers.pods.subscribe(), peers.groups.clone());
         tokio::spawn(async move {
             while snapshots.changed().await.is_ok() {

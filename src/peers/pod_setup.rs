@@ -7,10 +7,13 @@ use futures::future::BoxFuture;
 
 use super::barrier::{Barrier, BarrierMode, Quorum};
 use super::member::GroupMember;
+use super::spec::GroupSpec;
 use super::{Call, CallError, ErrorCode, GroupRequest, Peers};
 use crate::blocking::blocking;
+use crate::claims::Member;
 use crate::cluster::pods::Pod;
 use crate::nic::{self, Fault, NicError, Nics, Sandbox};
+use crate::node::claims::{Search, member_of};
 use crate::node::record::{self, PodRecord};
 use crate::sys::process::Process;
 
@@ -26,6 +29,7 @@ pub struct PodSetup {
     pub record: PodRecord,
     sandbox: Sandbox,
     planes: Vec<String>,
+    search: Search,
     /// What the record says of the call.
     request: serde_json::Value,
     runs: bool,
@@ -46,6 +50,7 @@ impl PodSetup {
             record: PodRecord::new(&*call.pod()?, sandbox.id()),
             sandbox,
             planes: barrier.planes.clone(),
+            search: Search::new(member(&*call.pod()?, request)),
             request: serde_json::json!(request),
             runs: barrier.run.is_some(),
             written: Instant::now(),
@@ -65,7 +70,7 @@ impl PodSetup {
                     record.runs |= self.runs;
                 }
             };
-            let recorded = match configure(call, &pod, &self.sandbox, &self.planes).await? {
+            let recorded = match configure(call, &pod, &self.sandbox, &self.planes, &mut self.search).await? {
                 Ok(nics) => write(call, pod, &self.sandbox, describe(nics)).await,
                 Err(reason) => Err(reason),
             };
@@ -177,6 +182,11 @@ impl PodSetup {
     }
 }
 
+fn member(pod: &Pod, request: &GroupRequest) -> Member {
+    let (service, selector) = (GroupSpec::service_of(pod, request), request.selector.as_deref().unwrap_or_default());
+    member_of(pod, service.zip(request.rank_label.as_deref()).map(|(service, label)| (service, selector, label)))
+}
+
 async fn open_sandbox(call: &Call, process: &Arc<Process>, for_planes: bool) -> Result<Sandbox, CallError> {
     let sandbox = Sandbox::open(process.pid).await?;
     let (process, user_namespace) = (process.clone(), call.pod()?.user_namespace);
@@ -192,7 +202,13 @@ async fn open_sandbox(call: &Call, process: &Arc<Process>, for_planes: bool) -> 
     Ok(sandbox)
 }
 
-async fn configure(call: &Call, pod: &Pod, sandbox: &Sandbox, planes: &[String]) -> Retryable<Nics> {
+async fn configure(
+    call: &Call,
+    pod: &Pod,
+    sandbox: &Sandbox,
+    planes: &[String],
+    search: &mut Search,
+) -> Retryable<Nics> {
     let peers = &call.peers;
     if pod.ips.is_empty() {
         return Ok(Err("the API server does not show this pod's IP yet".into()));
@@ -204,9 +220,15 @@ async fn configure(call: &Call, pod: &Pod, sandbox: &Sandbox, planes: &[String])
         Ok(cluster) => cluster,
         Err(error) => return Ok(Err(error.to_string())),
     };
-    let pod =
-        nic::PodInfo { namespace: pod.namespace.clone(), ips: pod.ips.clone(), annotations: pod.annotations.clone() };
-    match nic::configure(sandbox, &peers.config(), cluster, &pod, planes).await {
+    let config = peers.config();
+    // A hostNetwork pod is refused below, and must claim nothing first.
+    let to_claim = if sandbox.is_host() { Vec::new() } else { nic::open_planes(&config, &pod.namespace, planes)? };
+    let claimed = match peers.claims.acquire(search, pod, sandbox.id(), &to_claim).await {
+        Ok(claimed) => claimed,
+        Err(reason) => return Ok(Err(reason)),
+    };
+    let pod = claimed.pod_info(pod);
+    match nic::configure(sandbox, &config, cluster, &pod, planes).await {
         Ok(nics) => Ok(Ok(nics)),
         Err(error) if error.is_retryable() => Ok(Err(error.to_string())),
         Err(error) => Err(error.into()),

@@ -33,9 +33,12 @@ async fn agent() -> Agent {
     let pods = crate::node::LocalPods::watch(&cluster, "n1".into(), Vec::new());
     let operator = axum::Router::new().route("/v1/status", axum::routing::get(async || "[1]"));
     let (path, events) = (socket.clone(), crate::node::events::EventRecorder { cluster, node: "n1".into() });
-    tokio::spawn(
-        async move { serve(crate::peers::Peers::start(events, config, pods), &path, operator).await.unwrap() },
-    );
+    let (own_node, ids) = (events.cluster.watch_node("n1").subscribe(), ("n1".into(), "boot".into()));
+    let claims =
+        crate::node::claims::NodeClaims::start(events.cluster.clone(), ids, config.clone(), own_node, pods.subscribe());
+    tokio::spawn(async move {
+        serve(crate::peers::Peers::start(events, config, pods, claims), &path, operator).await.unwrap()
+    });
     while !socket.exists() {
         tokio::task::yield_now().await;
     }

@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
 
-use nix::sched::{CloneFlags, setns};
+use nix::sched::{CloneFlags, setns, unshare};
 
 /// A network namespace, which lives at least as long as this.
 #[derive(Debug)]
@@ -23,6 +23,12 @@ impl Netns {
     /// The namespace of the calling thread.
     pub fn current() -> io::Result<Self> {
         Self::open("/proc/thread-self/ns/net")
+    }
+
+    /// Moves the calling thread to a new, empty namespace, and gives that.
+    pub fn enter_new() -> io::Result<Self> {
+        unshare(CloneFlags::CLONE_NEWNET)?;
+        Self::current()
     }
 
     fn open(path: &str) -> io::Result<Self> {

@@ -1,6 +1,7 @@
 //! Which job a pod is part of, and which attempt of that job.
 
-use super::{Framework, Layout, Position, frameworks};
+use super::fields::items;
+use super::{Framework, Layout, Placement, Position, frameworks};
 use crate::cluster::owners::{Owner, ResourceType};
 use crate::cluster::pods::Pod;
 
@@ -67,6 +68,24 @@ impl JobAttempt {
     pub fn identity(&self) -> String {
         let subgroup = self.id.subgroup.as_ref().map_or("", |subgroup| &subgroup.value);
         format!("{} {} {} {subgroup}", self.framework.name, self.id.name, self.id.attempt)
+    }
+}
+
+impl Framework {
+    /// Whether `owner`, which is called `name`, should have a pod at `position` now.
+    pub fn wants_pod(&self, name: &str, position: &Position, owner: &Owner) -> bool {
+        const ENDS: [&str; 6] = ["Complete", "Completed", "Succeeded", "Failed", "Aborted", "Terminated"];
+        let status = &owner.body["status"];
+        let conditions = items(&status["conditions"]).filter(|it| it["status"] == "True").map(|it| &it["type"]);
+        let has_ended = conditions.chain([&status["state"]["phase"]]).any(|state| ENDS.iter().any(|end| state == end));
+        let layout = (self.layout)(&JobId { name: name.into(), ..JobId::default() }, owner);
+        let is_open = match layout.placer()(position) {
+            Placement::Rank(rank) => !layout.completed.contains(rank) && !layout.abandoned.contains(rank),
+            Placement::Unranked | Placement::Superseded => true,
+            // Only the pods of a subgroup know its size.
+            Placement::OutOfRange => self.subgroup_owner.is_some(),
+        };
+        is_open && !has_ended && !layout.suspended
     }
 }
 

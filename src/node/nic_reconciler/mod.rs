@@ -14,6 +14,7 @@ use crate::cluster::pods::Pod;
 use crate::config::Config;
 use crate::nic::{NetlinkMonitor, NetnsId, NicProblem, Nics};
 use crate::node::LocalPods;
+use crate::node::claims::NodeClaims;
 use crate::node::events::EventRecorder;
 use crate::node::links::Links;
 use crate::node::record::PodRecord;
@@ -52,13 +53,14 @@ pub async fn run(
     events: EventRecorder,
     config: watch::Receiver<Arc<Config>>,
     local: LocalPods,
+    claims: NodeClaims,
     links: watch::Receiver<Option<Links>>,
     observer: impl NicObserver,
 ) {
     let (kernel, changes) = (Semaphore::new(CONCURRENT_CHECKS), broadcast::Sender::new(64));
     let mut snapshots = local.subscribe();
     let (cluster, records) = (events.cluster.clone(), local.records.clone());
-    let shared = Arc::new(NodeResources { cluster, events, config, records, links, changes, kernel });
+    let shared = Arc::new(NodeResources { cluster, events, config, records, claims, links, changes, kernel });
     // A reconciler ends when its sender is dropped, and the relay when its set is.
     let mut running = BTreeMap::<String, watch::Sender<Arc<Pod>>>::new();
     let mut relays = JoinSet::new();

@@ -15,6 +15,7 @@ use crate::cluster::pods::Pod;
 use crate::config::Config;
 use crate::nic::{self, NetnsId, Nic, NicProblem, Sandbox};
 use crate::node::Records;
+use crate::node::claims::NodeClaims;
 use crate::node::events::EventRecorder;
 use crate::node::links::Links;
 use crate::node::record::PodRecord;
@@ -38,6 +39,7 @@ pub struct NodeResources {
     pub events: EventRecorder,
     pub config: watch::Receiver<Arc<Config>>,
     pub records: Records,
+    pub claims: NodeClaims,
     pub links: watch::Receiver<Option<Links>>,
     pub changes: broadcast::Sender<NetnsId>,
     /// Limits how many pods are checked at one time.
@@ -167,8 +169,8 @@ impl PodReconciler {
         let (cluster, config) = (&self.shared.cluster, self.config.borrow().clone());
         let restore = async {
             let cluster = cluster.identity().await?;
-            let (namespace, ips, annotations) = (pod.namespace.clone(), pod.ips.clone(), pod.annotations.clone());
-            let pod = nic::PodInfo { namespace, ips, annotations };
+            let claimed = self.shared.claims.confirm(pod, sandbox.id(), config.plane(plane)).await;
+            let pod = claimed.pod_info(pod);
             anyhow::Ok(nic::restore(sandbox, &config, cluster, &pod, (plane, nic)).await?)
         };
         match restore.await {

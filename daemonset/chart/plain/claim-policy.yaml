@@ -1,0 +1,1 @@
+../../claim-policy.yaml

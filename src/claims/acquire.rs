@@ -1,0 +1,192 @@
+//! Getting one address for a pod: its member's own, else a free one, else one that nobody needs.
+
+use std::collections::HashSet;
+use std::net::IpAddr;
+
+use super::claim::BUCKETS;
+use super::{Claim, Holder, Member, PodClaims, PodState, Scope, Stored, World, reuse};
+use crate::config::AddressPool;
+
+/// How many lists one attempt may take.
+const ROUNDS: usize = 4;
+/// How many free addresses are tried after each. When others race for them, a miss costs far less than a list.
+const TRIES: usize = 6;
+
+/// One address that a pod needs.
+#[derive(Clone, Copy, Debug)]
+pub struct Want<'a> {
+    /// The plane.
+    pub plane: &'a str,
+    /// This node's pool on it, in one family.
+    pub pool: &'a AddressPool,
+    /// The pod's rank.
+    pub member: &'a Member,
+}
+
+/// Since when a pod has waited for its member's address. Keep one for each [`Want`] from one attempt to the next.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Patience(Option<(PodState, i64)>);
+
+/// Why there is no address yet. Each may pass.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    /// The pool has none to spare. The text names its holders.
+    #[error("{0}")]
+    Full(String),
+    /// Anything else.
+    #[error("{0}")]
+    NotYet(String),
+}
+
+impl From<String> for Refusal {
+    fn from(cause: String) -> Self {
+        Self::NotYet(cause)
+    }
+}
+
+impl PodClaims {
+    /// The address that this sandbox holds in `pool` already. It makes no call.
+    pub fn held(&self, world: &impl World, plane: &str, pool: &AddressPool) -> Option<IpAddr> {
+        world.held_by(plane, &self.holder).into_iter().find(|address| pool.contains(*address))
+    }
+
+    /// Makes one attempt to hold an address. It is safe to drop, and to repeat.
+    pub async fn acquire(
+        &self,
+        world: &impl World,
+        want: Want<'_>,
+        patience: &mut Patience,
+    ) -> Result<IpAddr, Refusal> {
+        if let Some(address) = self.held(world, want.plane, want.pool) {
+            return Ok(address);
+        }
+        if world.published_boot().as_ref() != Some(&self.holder.boot) {
+            return Err(format!("the kubelet has not reported this boot of node {} yet", self.holder.node).into());
+        }
+        let mut scope = Scope::Bucket(want.plane, want.member.bucket());
+        for _ in 0..ROUNDS {
+            let listed = world.list(scope).await?;
+            let mut attempt = Attempt { world, want, holder: &self.holder, serial: last_serial(&listed, want) };
+            if let Some(own) = attempt.own_claim(&listed) {
+                if own.holder() == Some(&self.holder) {
+                    return Ok(own.address);
+                }
+                if attempt.may_succeed(own, patience).await? {
+                    match attempt.take(own.address, Some(own)).await? {
+                        true => return Ok(own.address),
+                        false => continue,
+                    }
+                }
+            }
+            if let Some(address) = attempt.take_another(&listed, scope).await? {
+                return Ok(address);
+            }
+            scope = if matches!(scope, Scope::Bucket(..)) { Scope::Plane(want.plane) } else { Scope::All };
+        }
+        Err(format!("other pods were faster to each address that was tried in {}", want.pool.range).into())
+    }
+}
+
+/// The writes that follow from one list.
+struct Attempt<'a, W> {
+    world: &'a W,
+    want: Want<'a>,
+    holder: &'a Holder,
+    serial: u64,
+}
+
+impl<W: World> Attempt<'_, W> {
+    /// The member's claim in this pool: one that the sandbox or its pod holds, or else the newest.
+    fn own_claim<'s>(&self, listed: &'s [Stored]) -> Option<&'s Stored> {
+        let own = claims_of(listed, self.want).filter(|(stored, _)| self.want.pool.contains(stored.address));
+        let closeness = |holder: Option<&Holder>| holder.map(|it| (it == self.holder, it.uid == self.holder.uid));
+        let newest = own.max_by_key(|(stored, claim)| (closeness(stored.holder()).unwrap_or_default(), claim.serial));
+        newest.map(|(stored, _)| stored)
+    }
+
+    /// Whether the member's own address is free for this pod. `false` means that the pod should take another.
+    async fn may_succeed(&self, own: &Stored, patience: &mut Patience) -> Result<bool, Refusal> {
+        let (Some(old), namespace) = (own.holder(), &self.want.member.namespace) else { return Ok(true) };
+        if (&old.uid, &old.boot) == (&self.holder.uid, &self.holder.boot) {
+            self.world.remove_nics(&old.sandbox).await?;
+            return Ok(true);
+        }
+        if reuse::has_lost_its_nic(self.world, namespace, old, self.world.node(&old.node).await?.as_ref()).await? {
+            return Ok(true);
+        }
+        let (state, now) = (self.world.pod(namespace, old).await?, self.world.now());
+        let since = patience.0.filter(|(seen, _)| *seen == state).map_or(now, |(_, since)| since);
+        patience.0 = Some((state, since));
+        let (seconds, until) = match state {
+            // Two pods have one rank. If that is for a moment only, the other is about to be deleted.
+            PodState::Running => (5, "it ends"),
+            PodState::Terminating => (120, "it has stopped"),
+            // Long enough for an agent to be restarted.
+            PodState::Gone => (30, "that node's agent says that its NIC is gone"),
+        };
+        if (0..seconds).contains(&(now - since)) {
+            let held = format!("pod {} on node {} holds this rank's address {}", old.pod, old.node, own.address);
+            return Err(format!("{held} until {until}; after {seconds} s this pod takes another").into());
+        }
+        Ok(false)
+    }
+
+    /// `None` means that the list was too narrow, or is out of date.
+    async fn take_another(&mut self, listed: &[Stored], scope: Scope<'_>) -> Result<Option<IpAddr>, Refusal> {
+        let (Want { pool, member, .. }, whole) = (self.want, !matches!(scope, Scope::Bucket(..)));
+        if let Some(old) = reuse::forgotten(self.world, self.want, listed).await?
+            && self.take(old.address, Some(old)).await?
+        {
+            return Ok(Some(old.address));
+        }
+        let taken: HashSet<_> = listed.iter().map(|stored| stored.address).collect();
+        let (step, remainder) = if whole { (1, 0) } else { (BUCKETS, member.bucket()) };
+        let free = pool.walk(member.seed(), step, remainder).filter(|address| !taken.contains(address));
+        // Members that race would all try the addresses that follow a long run of taken ones.
+        let free = reuse::shuffled(member, free.take(taken.len() + TRIES).collect(), |address| *address);
+        for address in free.iter().take(TRIES) {
+            if self.take(*address, None).await? {
+                return Ok(Some(*address));
+            }
+        }
+        if !whole || !free.is_empty() {
+            return Ok(None);
+        }
+        let spare = reuse::spare(self.world, self.want, listed, TRIES).await?;
+        if spare.is_empty() {
+            return Err(Refusal::Full(reuse::describe_full(pool, listed)));
+        }
+        for old in spare {
+            if self.take(old.address, Some(old)).await? {
+                return Ok(Some(old.address));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Each try has a serial of its own, as an earlier one may yet take effect.
+    async fn take(&mut self, address: IpAddr, old: Option<&Stored>) -> Result<bool, String> {
+        self.serial = self.serial.saturating_add(1);
+        let claim = Claim {
+            version: Claim::VERSION,
+            address,
+            plane: self.want.plane.into(),
+            member: self.want.member.clone(),
+            serial: self.serial,
+            holder: Some(self.holder.clone()),
+            released_at: None,
+        };
+        self.world.write(old, &claim).await
+    }
+}
+
+/// The member's claims on the plane, in any pool of the family.
+fn claims_of<'s>(listed: &'s [Stored], want: Want) -> impl Iterator<Item = (&'s Stored, &'s Claim)> {
+    let in_family = listed.iter().filter(move |stored| stored.address.is_ipv4() == want.pool.range.addr().is_ipv4());
+    let readable = in_family.filter_map(|stored| Some((stored, stored.claim.as_ref()?)));
+    readable.filter(move |(_, claim)| claim.member == *want.member && claim.plane == want.plane)
+}
+
+fn last_serial(listed: &[Stored], want: Want) -> u64 {
+    claims_of(listed, want).map(|(_, claim)| claim.serial).max().unwrap_or(0)
+}

@@ -1,0 +1,141 @@
+//! Which of other members' claims a pod may take. That is why nothing leaks, though no collector runs.
+
+use std::collections::BTreeMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use super::{Claim, Holder, Member, NodeState, PodState, Standing, Stored, Want, World};
+use crate::config::AddressPool;
+use crate::text::first_few;
+
+/// For how many seconds a job's rank keeps its address in a full pool. A Job's back-off ends at six minutes.
+const EXPECTED_FOR: i64 = 600;
+/// After how many seconds the claim of an owner that is gone is used before a new one is made. Without that, claims
+/// would pile up in a pool that never fills.
+const FORGOTTEN_AFTER: i64 = 24 * 3600;
+/// How many holders' Nodes one attempt reads. The next reads others.
+const NODES_READ: usize = 16;
+
+/// Whether `holder`'s NIC is known to be gone, though its agent has not said so (rule 4). `node` is its Node, read
+/// after the claim was.
+pub(super) async fn has_lost_its_nic(
+    world: &impl World,
+    namespace: &str,
+    holder: &Holder,
+    node: Option<&NodeState>,
+) -> Result<bool, String> {
+    match node {
+        Some(node) => Ok(node.has_ended(&holder.boot)),
+        // The pods of a machine that still runs outlast its Node for a while.
+        None => Ok(world.pod(namespace, holder).await? == PodState::Gone),
+    }
+}
+
+/// A claim that has lain for long, and whose owner is gone. It asks about one at most.
+pub(super) async fn forgotten<'s>(
+    world: &impl World,
+    want: Want<'_>,
+    listed: &'s [Stored],
+) -> Result<Option<&'s Stored>, String> {
+    let old = in_pool(want.pool, listed).filter(|(_, claim)| idle_for(world, claim) > Some(FORGOTTEN_AFTER));
+    let old = shuffled(want.member, old.collect(), |(stored, _)| stored.address);
+    let Some((stored, claim)) = old.first() else { return Ok(None) };
+    Ok((world.standing(&claim.member).await? == Standing::Gone).then_some(stored))
+}
+
+/// Up to `most` claims that a pool with no free address can spare, those that will be missed least first.
+pub(super) async fn spare<'s>(
+    world: &impl World,
+    want: Want<'_>,
+    listed: &'s [Stored],
+    most: usize,
+) -> Result<Vec<&'s Stored>, String> {
+    let mut newest = BTreeMap::new();
+    for claim in listed.iter().filter_map(|stored| stored.claim.as_ref()).filter(|claim| claim.plane == want.plane) {
+        let serial = newest.entry((&claim.member, claim.address.is_ipv4())).or_insert(claim.serial);
+        *serial = claim.serial.max(*serial);
+    }
+    let standing = async |claim: &Claim| {
+        let is_known_by_it =
+            claim.plane == want.plane && newest.get(&(&claim.member, claim.address.is_ipv4())) == Some(&claim.serial);
+        Ok::<_, String>(match is_known_by_it {
+            false => Standing::Gone,
+            true => match world.standing(&claim.member).await? {
+                Standing::Expected if idle_for(world, claim) > Some(EXPECTED_FOR) => Standing::Idle,
+                standing => standing,
+            },
+        })
+    };
+    let mut claims = shuffled(want.member, in_pool(want.pool, listed).collect(), |(stored, _)| stored.address);
+    // A set that has just been deleted may be about to be made again.
+    claims.sort_by_key(|(_, claim)| idle_for(world, claim) <= Some(EXPECTED_FOR));
+
+    let (mut unowned, mut idle) = (Vec::new(), Vec::new());
+    for &(stored, claim) in claims.iter().filter(|(_, claim)| claim.holder.is_none()) {
+        match standing(claim).await? {
+            Standing::Gone => unowned.push(stored),
+            Standing::Idle => idle.push(stored),
+            Standing::Expected | Standing::Reserved => {}
+        }
+        if unowned.len() >= most {
+            break;
+        }
+    }
+    let mut spare: Vec<_> = unowned.into_iter().chain(idle).take(most).collect();
+
+    let mut by_node = BTreeMap::<_, Vec<_>>::new();
+    for (stored, claim) in claims {
+        claim.holder.iter().for_each(|holder| by_node.entry(&holder.node).or_default().push((stored, claim, holder)));
+    }
+    let now = world.now();
+    for (name, held) in shuffled(want.member, by_node.into_iter().collect(), |it| (it.0, now)).iter().take(NODES_READ) {
+        if !spare.is_empty() {
+            break;
+        }
+        let node = world.node(name).await?;
+        for &(stored, claim, holder) in held {
+            if spare.len() < most
+                && has_lost_its_nic(world, &claim.member.namespace, holder, node.as_ref()).await?
+                && matches!(standing(claim).await?, Standing::Gone | Standing::Idle)
+            {
+                spare.push(stored);
+            }
+        }
+    }
+    Ok(spare)
+}
+
+/// Says that the pool is full, and who has the most of it.
+pub(super) fn describe_full(pool: &AddressPool, listed: &[Stored]) -> String {
+    let mut owners = BTreeMap::<String, usize>::new();
+    for stored in listed.iter().filter(|stored| pool.contains(stored.address)) {
+        let owner = stored.claim.as_ref().map_or("claims that cannot be read".into(), |claim| claim.member.owner());
+        *owners.entry(owner).or_default() += 1;
+    }
+    let mut owners: Vec<_> = owners.into_iter().collect();
+    owners.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
+    let owners: Vec<_> = first_few(owners.iter().map(|(owner, count)| format!("{owner} ({count})")), 5).collect();
+    let full =
+        format!("the pool {} is full: its {} addresses are held by {}", pool.range, pool.size(), owners.join(", "));
+    format!("{full}; end one of those or widen the pool, and see `belay planes`")
+}
+
+/// `items` in an order that is the same each time for one member, and differs between members.
+pub(super) fn shuffled<T, K: Hash>(member: &Member, mut items: Vec<T>, key: impl Fn(&T) -> K) -> Vec<T> {
+    let seed = member.seed();
+    items.sort_by_cached_key(|item| {
+        let mut hasher = DefaultHasher::new();
+        (seed, key(item)).hash(&mut hasher);
+        hasher.finish()
+    });
+    items
+}
+
+fn in_pool<'s>(pool: &AddressPool, listed: &'s [Stored]) -> impl Iterator<Item = (&'s Stored, &'s Claim)> {
+    let listed = listed.iter().filter(|stored| pool.contains(stored.address));
+    listed.filter_map(|stored| Some((stored, stored.claim.as_ref()?)))
+}
+
+/// For how many seconds nobody has held it, unless somebody does.
+fn idle_for(world: &impl World, claim: &Claim) -> Option<i64> {
+    claim.holder.is_none().then(|| world.now().saturating_sub(claim.released_at.unwrap_or(0)))
+}

@@ -1,0 +1,197 @@
+//! The addresses that this node's pods claim: joins `claims` to the real cluster and kernel.
+
+mod member;
+mod world;
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use futures::StreamExt;
+use futures::future::join_all;
+use ipnet::IpNet;
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+pub use self::member::member_of;
+use self::world::KubeWorld;
+use crate::claims::{Claim, Claimer, Member, Patience, PodClaims, Refusal, Stored, Want};
+use crate::cluster::nodes::OwnNode;
+use crate::cluster::pods::Pod;
+use crate::cluster::{Cluster, Snapshot, Watched};
+use crate::config::{Config, Plane};
+use crate::nic::PodInfo;
+use crate::protocol::ids::{BootId, NodeName};
+
+/// The pause before a failed release is tried again.
+const RETRY: Duration = Duration::from_secs(1);
+const CONCURRENT_RELEASES: usize = 8;
+/// The shortest and the longest pause between two searches of a full pool, each of which lists all of it.
+const FULL_PAUSE: std::ops::Range<Duration> = Duration::from_millis(500)..Duration::from_secs(10);
+
+/// This node's claims. Cheap to clone.
+#[derive(Clone)]
+pub struct NodeClaims(Arc<Shared>);
+
+struct Shared {
+    cluster: Cluster,
+    claimer: Claimer,
+    own_node: watch::Receiver<Snapshot<OwnNode>>,
+    pods: watch::Receiver<Snapshot<Pod>>,
+    /// There is none until the config has a claimed plane.
+    watch: Mutex<Option<Watched<Stored>>>,
+    refusals: Mutex<BTreeMap<String, u64>>,
+}
+
+/// A sandbox's addresses by plane. While this lives, none of them is given up.
+#[derive(Default)]
+pub struct Claimed {
+    addresses: BTreeMap<String, Vec<IpAddr>>,
+    _lock: Option<PodClaims>,
+}
+
+/// One call's search for its addresses, from one attempt to the next.
+pub struct Search {
+    member: Member,
+    patience: BTreeMap<IpNet, Patience>,
+    /// After a pool was full: why, the last pause, and when that ends.
+    full: Option<(String, Duration, Instant)>,
+}
+
+impl Claimed {
+    /// What `nic` needs to know of `pod`, with these addresses.
+    pub fn pod_info(&self, pod: &Pod) -> PodInfo {
+        let (namespace, ips, annotations) = (pod.namespace.clone(), pod.ips.clone(), pod.annotations.clone());
+        PodInfo { namespace, ips, annotations, claimed: self.addresses.clone() }
+    }
+}
+
+impl Search {
+    pub fn new(member: Member) -> Self {
+        Self { member, patience: BTreeMap::new(), full: None }
+    }
+}
+
+impl NodeClaims {
+    /// Starts to give up the claims of the pods that end.
+    pub fn start(
+        cluster: Cluster,
+        (node, boot): (NodeName, BootId),
+        config: watch::Receiver<Arc<Config>>,
+        own_node: watch::Receiver<Snapshot<OwnNode>>,
+        pods: watch::Receiver<Snapshot<Pod>>,
+    ) -> Self {
+        let claimer = Claimer::new(node.clone(), boot);
+        let shared = Shared { cluster, claimer, own_node, pods, watch: Mutex::default(), refusals: Mutex::default() };
+        let claims = Self(Arc::new(shared));
+        tokio::spawn(claims.clone().release_ended(node, config));
+        claims
+    }
+
+    /// Makes one attempt to hold an address in each subnet of each of `planes` that is claimed.
+    pub async fn acquire(
+        &self,
+        search: &mut Search,
+        pod: &Pod,
+        sandbox: &str,
+        planes: &[&Plane],
+    ) -> Result<Claimed, String> {
+        let pools = planes.iter().filter(|plane| plane.is_claimed());
+        let pools = pools.flat_map(|plane| plane.local_address_pools().into_iter().map(|pool| (&plane.name, pool)));
+        let pools: Vec<_> = pools.collect();
+        if pools.is_empty() {
+            return Ok(Claimed::default());
+        }
+        if let Some((reason, ..)) = search.full.as_ref().filter(|(.., until)| *until > Instant::now()) {
+            return Err(reason.clone());
+        }
+        let world = KubeWorld::new(&self.0);
+        let claims = self.0.claimer.open(&world, &pod.name, &pod.uid, sandbox).await.ok_or("the pod has ended")?;
+        let mut patience: Vec<_> =
+            pools.iter().map(|(_, pool)| search.patience.get(&pool.range).copied().unwrap_or_default()).collect();
+        let attempts = pools.iter().zip(&mut patience).map(|((plane, pool), patience)| {
+            claims.acquire(&world, Want { plane, pool, member: &search.member }, patience)
+        });
+        let results = join_all(attempts.collect::<Vec<_>>()).await;
+        search.patience = pools.iter().map(|(_, pool)| pool.range).zip(patience).collect();
+
+        let mut addresses = BTreeMap::<_, Vec<_>>::new();
+        for ((plane, _), result) in pools.iter().zip(results) {
+            let refusal = match result {
+                Ok(address) => {
+                    addresses.entry(plane.to_string()).or_default().push(address);
+                    continue;
+                }
+                Err(refusal) => refusal,
+            };
+            let reason = format!("plane {plane}: {refusal}");
+            if let Refusal::Full(_) = refusal {
+                *lock(&self.0.refusals).entry(plane.to_string()).or_default() += 1;
+                let pause = search.full.as_ref().map_or(FULL_PAUSE.start, |full| (full.1 * 2).min(FULL_PAUSE.end));
+                search.full = Some((reason.clone(), pause, Instant::now() + pause));
+            }
+            return Err(reason);
+        }
+        Ok(Claimed { addresses, _lock: Some(claims) })
+    }
+
+    /// What the sandbox holds on `plane` already. A pod's record proves nothing, since its owner can edit it.
+    pub async fn confirm(&self, pod: &Pod, sandbox: &str, plane: Option<&Plane>) -> Claimed {
+        let Some(plane) = plane.filter(|plane| plane.is_claimed()) else { return Claimed::default() };
+        let world = KubeWorld::new(&self.0);
+        let Some(claims) = self.0.claimer.open(&world, &pod.name, &pod.uid, sandbox).await else {
+            return Claimed::default();
+        };
+        let held = plane.local_address_pools().iter().filter_map(|it| claims.held(&world, &plane.name, it)).collect();
+        Claimed { addresses: [(plane.name.clone(), held)].into(), _lock: Some(claims) }
+    }
+
+    /// The claims that this node holds, by a watch.
+    pub fn held(&self) -> Vec<Claim> {
+        self.0.stored().iter().filter_map(|stored| stored.claim.clone()).collect()
+    }
+
+    /// How often a pod of this node has found a plane's pool full.
+    pub fn refusals(&self) -> BTreeMap<String, u64> {
+        lock(&self.0.refusals).clone()
+    }
+
+    /// The watch stays if the last claimed plane leaves the config, since pods keep their NICs on it.
+    async fn release_ended(self, node: NodeName, mut config: watch::Receiver<Arc<Config>>) {
+        if config.wait_for(|config| config.planes.iter().any(Plane::is_claimed)).await.is_err() {
+            return;
+        }
+        let mut claims = lock(&self.0.watch).insert(self.0.cluster.watch_node_claims(&node)).subscribe();
+        let (mut pods, mut own_node) = (self.0.pods.clone(), self.0.own_node.clone());
+        loop {
+            let world = KubeWorld::new(&self.0);
+            let due: Vec<_> =
+                self.0.stored().into_iter().filter(|stored| self.0.claimer.should_release(&world, stored)).collect();
+            let releases: Vec<_> = due.iter().map(|stored| self.0.claimer.release(&world, stored)).collect();
+            let results: Vec<_> = futures::stream::iter(releases).buffer_unordered(CONCURRENT_RELEASES).collect().await;
+            if let Some(error) = results.into_iter().find_map(Result::err) {
+                tracing::debug!("{error}");
+                tokio::time::sleep(RETRY).await;
+                continue;
+            }
+            tokio::select! {
+                Ok(()) = claims.changed() => {}
+                Ok(()) = pods.changed() => {}
+                Ok(()) = own_node.changed() => {}
+                else => return,
+            }
+        }
+    }
+}
+
+impl Shared {
+    fn stored(&self) -> Vec<Arc<Stored>> {
+        let watch = lock(&self.watch).as_ref().map(Watched::subscribe);
+        watch.map(|claims| claims.borrow().items.values().cloned().collect()).unwrap_or_default()
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

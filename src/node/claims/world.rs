@@ -1,0 +1,93 @@
+//! The real API server and kernel, as `claims` sees them.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex};
+use std::time::SystemTime;
+
+use super::{Shared, lock, member};
+use crate::claims::{Claim, Holder, Member, NodeState, PodState, Scope, Standing, Stored, World};
+use crate::cluster::owners::Owner;
+use crate::protocol::ids::{BootId, NodeName};
+use crate::{nic, workloads};
+
+/// Made for one attempt, in which it reads each owner once.
+pub(super) struct KubeWorld<'a> {
+    shared: &'a Shared,
+    owners: Mutex<BTreeMap<String, Option<Arc<Owner>>>>,
+}
+
+impl<'a> KubeWorld<'a> {
+    pub fn new(shared: &'a Shared) -> Self {
+        Self { shared, owners: Mutex::default() }
+    }
+}
+
+impl World for KubeWorld<'_> {
+    async fn list(&self, scope: Scope<'_>) -> Result<Vec<Stored>, String> {
+        self.shared.cluster.claims(scope).await.map_err(text)
+    }
+
+    async fn write(&self, old: Option<&Stored>, claim: &Claim) -> Result<bool, String> {
+        self.shared.cluster.write_claim(old, claim).await.map_err(text)
+    }
+
+    async fn delete(&self, old: &Stored) -> Result<bool, String> {
+        self.shared.cluster.delete_claim(old).await.map_err(text)
+    }
+
+    async fn node(&self, name: &NodeName) -> Result<Option<NodeState>, String> {
+        Ok(self.shared.cluster.node(name).await.map_err(text)?.map(NodeState::from))
+    }
+
+    async fn pod(&self, namespace: &str, holder: &Holder) -> Result<PodState, String> {
+        let pod = self.shared.cluster.pod(namespace, &holder.pod).await.map_err(text)?;
+        Ok(match pod.filter(|pod| pod.uid == holder.uid && !pod.stage.is_final()) {
+            Some(pod) if pod.terminating => PodState::Terminating,
+            Some(_) => PodState::Running,
+            None => PodState::Gone,
+        })
+    }
+
+    async fn standing(&self, member: &Member) -> Result<Standing, String> {
+        let Some(framework) = workloads::framework_named(&member.kind) else { return Ok(Standing::Gone) };
+        let known = lock(&self.owners).get(&member.owner()).cloned();
+        let owner = match known {
+            Some(owner) => owner,
+            None => {
+                let read = self.shared.cluster.owner(framework.owner, &member.namespace, &member.name).await;
+                lock(&self.owners).entry(member.owner()).or_insert(read.map_err(text)?.map(Arc::new)).clone()
+            }
+        };
+        Ok(owner.map_or(Standing::Gone, |owner| member::standing(framework, member, &owner)))
+    }
+
+    async fn remove_nics(&self, sandbox: &str) -> Result<(), String> {
+        nic::remove_claimed(sandbox).await.map_err(text)
+    }
+
+    fn held_by(&self, plane: &str, holder: &Holder) -> Vec<IpAddr> {
+        let stored = self.shared.stored();
+        let claims = stored.iter().filter_map(|stored| stored.claim.as_ref());
+        let mut held: Vec<_> = claims.filter(|it| it.plane == plane && it.holder.as_ref() == Some(holder)).collect();
+        held.sort_by_key(|claim| std::cmp::Reverse(claim.serial));
+        held.iter().map(|claim| claim.address).collect()
+    }
+
+    fn published_boot(&self) -> Option<BootId> {
+        self.shared.own_node.borrow().items.values().next()?.node.kubelet_boot.clone()
+    }
+
+    fn has_ended(&self, uid: &str) -> bool {
+        let pods = self.shared.pods.borrow();
+        pods.listed && pods.items.get(uid).is_none_or(|pod| pod.stage.is_final())
+    }
+
+    fn now(&self) -> i64 {
+        SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs().cast_signed()
+    }
+}
+
+fn text(error: impl ToString) -> String {
+    error.to_string()
+}

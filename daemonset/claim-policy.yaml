@@ -70,8 +70,8 @@ spec:
       reason: Forbidden
       expression: |-
         variables.old.?node.orValue('') != params.metadata.name ||
-        dyn(object).?spec.?holder.?node.orValue('') in ['', params.metadata.name] ||
-        !(params.?status.?nodeInfo.?bootID.orValue('') in ['', variables.boot]) ||
+        dyn(object).?spec.?holder.?node.orValue('') in ['', string(params.metadata.name)] ||
+        !(params.?status.?nodeInfo.?bootID.orValue('') in ['', string(variables.boot)]) ||
         params.spec.?taints.orValue([]).exists(t, t.key == 'belay.dev/fenced' && t.?value.orValue('') == variables.boot) ||
         params.metadata.?annotations[?'belay.dev/taint'].orValue('').contains('"' + variables.boot + '"')
 ---

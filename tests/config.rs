@@ -262,7 +262,11 @@ fn addresses_that_could_collide_are_refused() {
         (edit("    range: 172.21.0.0/16\n", ""), "line 6: planes[0].subnet: 172.20.0.0/15 covers", "set `range`"),
         (edit("172.20.0.1", "192.168.0.1"), "line 8: planes[0].gateway[0]: ", "not in `subnet`"),
         (edit("10.244.0.0/16", "10.244.0.0/17, 10.244.1.0/24"), "line 1: podCIDRs[1]: ", "list each address once"),
-        (edit("podCIDRs: [10.244.0.0/16]", ""), "line 4: planes[0].mode: ", "`podCIDRs: [10.244.0.0/16]`"),
+        (
+            with_key("addresses: derived").replace("podCIDRs: [10.244.0.0/16]", ""),
+            "line 9: planes[0].addresses: ",
+            "`podCIDRs: [10.244.0.0/16]`",
+        ),
         (with_key("routes: [{to: 0.0.0.0/0}]"), "line 9: planes[0].routes[0].to: ", "set `gateway`"),
         (with_key("routes: [{to: 10.0.0.0/8}]"), "line 9: planes[0].routes[0].to: ", "narrow the route"),
         (with_key("routes: [{to: fd00::/8}]"), "line 9: planes[0].routes[0].to: ", "address family"),
@@ -270,6 +274,50 @@ fn addresses_that_could_collide_are_refused() {
         (with_key("routes: [{to: 11.0.0.0/8, via: 12.0.0.1}]"), "line 9: planes[0].routes[0].via: ", "`subnet`"),
         (with_key("routes: [{to: 11.0.0.0/8, via: 172.21.0.9}]"), "line 7: planes[0].range: ", "172.21.0.9"),
     ]);
+}
+
+#[test]
+fn addresses_are_claimed_unless_there_are_pod_cidrs_to_derive_them_from() {
+    let is_claimed = |text: &str| parse(text).planes[0].is_claimed();
+    assert!(!is_claimed(CLEAN));
+    assert!(is_claimed(&with_key("addresses: claimed")));
+    assert!(is_claimed(&edit("podCIDRs: [10.244.0.0/16]", "")));
+
+    let keys = "subnet: 10.1.0.0/24, gateway: 10.1.0.1, exclude: [10.1.0.9, 10.1.0.16/28, 10.1.0.30-10.1.0.250]";
+    let pools = parse(format!("planes: [{{name: a, mode: macvlan, parent: eth1, {keys}}}]")).planes[0].address_pools();
+    let spans: Vec<_> = pools[0].spans().map(|span| format!("{}-{}", span.start(), span.end())).collect();
+    assert_eq!(spans, ["10.1.0.2-10.1.0.8", "10.1.0.10-10.1.0.15", "10.1.0.251-10.1.0.254"]);
+}
+
+#[test]
+fn pools_that_could_not_work_are_refused() {
+    let plane = |keys: &str| format!("planes:\n- {{name: a, mode: macvlan, parent: eth1, {keys}}}");
+    let first = "{nodeSelector: {rack: a}, subnet: 10.1.0.0/24, gateway: 10.1.0.1}";
+    let second = |keys: &str| plane(&format!("pools: [{first}, {{nodeSelector: {{rack: b}}, {keys}}}]"));
+    let whole = second("subnet: 10.2.0.0/24, gateway: 10.2.0.1");
+    parse(&whole);
+    assert_refused(&[
+        (with_key("exclude: 172.21.0.5"), "line 9: planes[0].exclude: ", "`addresses: claimed`"),
+        (plane("subnet: 10.1.0.0/24, exclude: 10.2.0.5"), "line 2: planes[0].exclude[0]: ", "not inside `subnet`"),
+        (plane("subnet: 10.1.0.0/24, exclude: 10.1.0.0/24"), "line 2: planes[0].subnet: ", "leaves no address"),
+        (plane("subnet: 10.1.0.0/24, exclude: 10.1.0.9-10.1.0.1"), "line 2: planes[0].exclude: ", "10.1.0.9"),
+        (plane(&format!("subnet: 10.1.0.0/24, pools: [{first}]")), "line 2: planes[0].subnet: ", "into each pool"),
+        (second("subnet: 10.2.0.0/24"), "line 2: planes[0].pools[1]: ", "add it as `gateway`"),
+        (second("gateway: 10.2.0.1"), "line 2: planes[0].pools[1]: ", "needs a subnet"),
+        (second("subnet: 10.1.0.0/24"), "line 2: planes[0].pools[1].subnet: ", "each pool a `range` of its own"),
+        (second("subnet: fd00::/64"), "line 2: planes[0].pools[1].subnet: ", "other address families"),
+        (second("subnet: 10.2.0.0/24, gateway: 10.1.0.1"), "line 2: planes[0].pools[1].gateway[0]: ", "`subnet`"),
+        (whole.replace("rack: b", "rack: a, row: x"), "line 2: planes[0].pools[1]: ", "put this one first"),
+        (with_plane("name: x, mode: adopt, isolation: none"), "line 11: planes[1].isolation: ", "NICs that it makes"),
+    ]);
+}
+
+#[test]
+fn a_rack_that_is_a_number_selects_as_its_text() {
+    let pools = "[{nodeSelector: {rack: 01, gpu: true}, subnet: 10.1.0.0/24}]";
+    let config = parse(format!("planes: [{{name: a, mode: macvlan, parent: eth1, pools: {pools}}}]"));
+    let labels = |rack: &str| [("rack".into(), rack.into()), ("gpu".into(), "true".into())].into();
+    assert_eq!(["01", "1"].map(|rack| config.on_node(&labels(rack)).planes[0].subnet.len()), [1, 0]);
 }
 
 #[test]
@@ -323,7 +371,9 @@ fn check_offline_reports_the_planes_or_every_problem() {
 
 #[test]
 fn every_config_in_the_docs_is_valid() {
-    for page in [include_str!("../docs/config.md"), include_str!("../docs/planes.md")] {
+    let pages =
+        [include_str!("../docs/config.md"), include_str!("../docs/planes.md"), include_str!("../docs/addresses.md")];
+    for page in pages {
         let examples: Vec<_> =
             page.split("```yaml\n").skip(1).map(|rest| parse(rest.split("```").next().unwrap())).collect();
         assert!(!examples.is_empty() && examples.iter().all(|config| !config.planes.is_empty()));

@@ -4,6 +4,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
+use super::planes::keep_hosts_out;
 use super::{Finding, some_of};
 use crate::cluster::node_list::ListedNode;
 use crate::config::Config;
@@ -24,7 +25,14 @@ pub(super) fn check(config: &Config, members: &[ListedNode], services: &[IpAddr]
         let covered: Vec<_> = covered.map(|(node, ip)| format!("{node} ({ip})")).collect();
         if !covered.is_empty() {
             let message = format!("plane {} could give a pod the address of {}", plane.name, some_of(&covered));
-            found.push(Finding::fail(CHECK, message, "set its `range` to a part of the subnet that no host uses"));
+            found.push(Finding::fail(CHECK, message, keep_hosts_out(plane)));
+        }
+        let has_pool = |node: &ListedNode| plane.pools.iter().any(|pool| pool.selects(&node.labels));
+        let left_out = members.iter().filter(|node| !plane.pools.is_empty() && !has_pool(node));
+        let left_out: Vec<_> = left_out.map(|it| &it.node.name).collect();
+        if !left_out.is_empty() {
+            let message = format!("no pool of plane {} selects {}", plane.name, some_of(&left_out));
+            found.push(Finding::warn(CHECK, message, "label those Nodes or add a pool, if pods should join it there"));
         }
         if let Some(ip) = services.iter().find(|ip| subnets.iter().any(|subnet| subnet.contains(*ip))) {
             let message = format!("the subnet of plane {} covers the Service address {ip}", plane.name);

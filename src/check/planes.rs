@@ -3,14 +3,16 @@
 use ipnet::IpNet;
 
 use super::Finding;
-use crate::config::{Plane, PlaneMode};
+use crate::config::{AddressPool, Plane, PlaneMode};
 use crate::nic;
 use crate::sys::host;
+use crate::text::first_few;
 
 pub(super) async fn check(plane: &Plane, here: bool) -> Vec<Finding> {
     let (name, mut line, mut found) = (format!("plane {}", plane.name), describe(plane), Vec::new());
     if here && plane.mode != PlaneMode::Adopt {
-        match nic::find_parent(plane).await {
+        // Whether a pool selects this node is for the cluster's checks to say.
+        match nic::find_parent(&Plane { pools: Vec::new(), ..plane.clone() }).await {
             Ok(parent) => {
                 line += &format!("; here on {} with MTU {}", parent.interface, parent.mtu);
                 found = overlaps(plane, &parent.interface, &host::networks());
@@ -31,17 +33,23 @@ pub(super) async fn check(plane: &Plane, here: bool) -> Vec<Finding> {
 }
 
 fn overlaps(plane: &Plane, parent: &str, networks: &[(String, IpNet)]) -> Vec<Finding> {
-    let name = format!("plane {}", plane.name);
+    let (name, pools) = (format!("plane {}", plane.name), plane.address_pools());
+    let subnets: Vec<_> = plane.all_pools().into_iter().flat_map(|pool| pool.subnet).collect();
     let clash = |(link, network): &(String, IpNet)| {
-        if let Some(range) = plane.ranges().find(|range| range.contains(&network.addr())) {
+        if let Some(AddressPool { range, .. }) = pools.iter().find(|pool| pool.contains(network.addr())) {
             let message = format!("{range} covers this node's {} on {link}, which a pod could get", network.addr());
-            return Some(Finding::fail(&name, message, "set `range` to a part of the subnet that no host uses"));
+            return Some(Finding::fail(&name, message, keep_hosts_out(plane)));
         }
-        let subnet = plane.subnet.iter().find(|subnet| subnet.contains(network) || network.contains(*subnet))?;
+        let subnet = subnets.iter().find(|subnet| subnet.contains(network) || network.contains(*subnet))?;
         let message = format!("{subnet} overlaps {} on {link}, which pods would seek on {parent}", network.trunc());
         (link != parent).then(|| Finding::warn(&name, message, "choose another subnet, unless both are one network"))
     };
     networks.iter().filter(|_| plane.mode.is_made()).filter_map(clash).take(super::NAMED).collect()
+}
+
+pub(super) fn keep_hosts_out(plane: &Plane) -> String {
+    let or = if plane.is_claimed() { ", or list the hosts in `exclude`" } else { "" };
+    format!("set `range` to a part of the subnet that no host uses{or}")
 }
 
 /// The plane as it was read, so that a slip in the file shows.
@@ -50,6 +58,8 @@ fn describe(plane: &Plane) -> String {
         let items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
         (!items.is_empty()).then(|| format!("{label} {}", items.join(" ")))
     }
+    let pools = if plane.is_claimed() { plane.address_pools() } else { Vec::new() };
+    let pools = pools.iter().map(|pool| format!("{} ({} addresses)", pool.range, pool.size()));
     let parts = [
         part("mode", [plane.mode]),
         part("interface", plane.named_interface()),
@@ -59,6 +69,8 @@ fn describe(plane: &Plane) -> String {
         part("subnet", &plane.subnet),
         part("range", &plane.range),
         part("gateway", &plane.gateway),
+        part("claimed from", first_few(pools, super::NAMED)),
+        part("isolation", (plane.mode.is_made() && !plane.is_isolated()).then_some("none")),
         part("routes to", plane.routes.iter().map(|route| route.to)),
         part("mtu", plane.mtu),
         part("open to", &plane.namespaces).or(Some("closed to every pod".into())),
@@ -84,5 +96,15 @@ mod tests {
         assert_eq!(level("eth1", "172.20.1.5/16"), Some(Level::Fail));
         assert_eq!(level("docker0", "172.20.0.1/24"), Some(Level::Warn));
         assert_eq!(level("eth0", "172.16.0.5/12"), Some(Level::Warn));
+    }
+
+    #[test]
+    fn a_host_may_be_in_any_pools_range_where_it_is_excluded() {
+        let config = "planes: [{name: d, mode: macvlan, parent: eth1, pools: [{subnet: 10.1.0.0/24, exclude: 10.1.0.1-10.1.0.9}]}]";
+        let plane = &Config::parse(config.as_bytes()).unwrap().planes[0];
+        let found = |network: &str| overlaps(plane, "eth1", &[("eth1".into(), network.parse().unwrap())]).pop();
+        assert!(found("10.1.0.9/24").is_none());
+        assert!(found("10.1.0.10/24").and_then(|it| it.fix).is_some_and(|fix| fix.contains("`exclude`")));
+        assert!(describe(plane).contains("claimed from 10.1.0.0/24 (245 addresses)"));
     }
 }

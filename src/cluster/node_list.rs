@@ -26,6 +26,8 @@ pub struct ListedNode {
     pub node: Node,
     /// Belay's conditions on that.
     pub conditions: Vec<Condition>,
+    /// Its labels.
+    pub labels: BTreeMap<String, String>,
     /// Its `spec.podCIDRs`.
     pub pod_cidrs: Vec<IpNet>,
     /// Its agent's Lease.
@@ -81,6 +83,7 @@ fn member(node: core::Node) -> ListedNode {
     ListedNode {
         node: nodes::from_k8s(&node),
         conditions: conditions.filter_map(Condition::of_belay).collect(),
+        labels: node.labels().clone(),
         pod_cidrs: cidrs.filter_map(|cidr| cidr.parse().ok()).collect(),
         lease: None,
         renewed: None,

@@ -42,7 +42,8 @@ pub fn member(name: &str, guardians: &[&str], changes: Value) -> ListedNode {
         pod_capacity: 0,
     };
     let lease = Lease { version, record: Some(Arc::new(serde_json::from_value(record).unwrap())) };
-    ListedNode { node, conditions: vec![], pod_cidrs: vec![], lease: Some(lease), renewed: Some(NOW) }
+    let (labels, lease) = (Default::default(), Some(lease));
+    ListedNode { node, conditions: vec![], labels, pod_cidrs: vec![], lease, renewed: Some(NOW) }
 }
 
 /// A healthy node that relies on power alone, but for what `changes` puts in the controller's status.

@@ -1,6 +1,7 @@
 //! NICs against the real kernel, in network namespaces that each test makes for itself. Needs root.
 
 mod adopt;
+mod claimed;
 mod cni;
 mod host;
 mod macvlan;

@@ -8,7 +8,7 @@ mod blocking;
 mod check;
 pub mod claims;
 pub mod cli;
-mod cluster;
+pub mod cluster;
 pub mod config;
 mod csi;
 mod fencing;

@@ -165,3 +165,39 @@ tests:
           - {labels: '{alertname="BelayPowerFenceFailing"}', value: 1}
           - {labels: '{alertname="BelayPowerFenceSlow"}', value: 1}
           - {labels: '{alertname="BelayPowerNoLeader"}', value: 1}
+
+  - name: held and kept addresses on all nodes add up, for each pool alone, and a short peak raises nothing
+    interval: 1m
+    input_series:
+      - {series: 'belay_pool_size{instance="n1",plane="storage",pool="10.1.0.0/27"}', values: 30x20}
+      - {series: 'belay_pool_size{instance="n2",plane="storage",pool="10.1.0.0/27"}', values: 30x20}
+      - {series: 'belay_pool_addresses{instance="n1",plane="storage",pool="10.1.0.0/27",state="held"}', values: 12x20}
+      - {series: 'belay_pool_addresses{instance="n2",plane="storage",pool="10.1.0.0/27",state="held"}', values: 12x20}
+      - {series: 'belay_pool_addresses{instance="n2",plane="storage",pool="10.1.0.0/27",state="kept"}', values: 2x4 3x15}
+      - {series: 'belay_pool_size{instance="n3",plane="storage",pool="10.2.0.0/27"}', values: 30x20}
+      - {series: 'belay_pool_addresses{instance="n3",plane="storage",pool="10.2.0.0/27",state="held"}', values: 26x9 30x7 26x2}
+      - {series: 'belay_pool_refusals_total{instance="n3",plane="storage"}', values: 0x9 4x10}
+    promql_expr_test:
+      - {expr: 'count_over_time(ALERTS{alertstate="firing"}[1h])', eval_time: 14m, exp_samples: []}
+      - expr: count by (alertname, pool) (count_over_time(ALERTS{alertstate="firing"}[1h]))
+        eval_time: 20m
+        exp_samples: [{labels: '{alertname="BelayPoolNearlyFull",pool="10.1.0.0/27"}', value: 1}]
+    alert_rule_test:
+      - alertname: BelayPoolNearlyFull
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {plane: storage, pool: 10.1.0.0/27, severity: warning}
+            exp_annotations:
+              summary: The pool 10.1.0.0/27 of plane storage is 90% full
+              description: "`belay planes` says who holds it. End a workload, or widen the pool."
+
+  - name: a pool that a lost node has filled is reported by the pods that wait
+    interval: 1m
+    input_series:
+      - {series: 'belay_pool_size{instance="n1",plane="storage",pool="10.1.0.0/27"}', values: 30x10}
+      - {series: 'belay_pool_addresses{instance="n1",plane="storage",pool="10.1.0.0/27",state="held"}', values: 10x10}
+      - {series: 'belay_pool_refusals_total{instance="n1",plane="storage"}', values: 0+6x10}
+    promql_expr_test:
+      - expr: count by (alertname, plane) (ALERTS{alertstate="firing"})
+        eval_time: 10m
+        exp_samples: [{labels: '{alertname="BelayPoolFull",plane="storage"}', value: 1}]

@@ -115,6 +115,22 @@ groups:
         annotations:
           summary: "Pods on {{ $labels.instance }} have waited for their peers for half an hour"
           description: "`belay groups -A` says what they wait for."
+      # Each agent counts only its own node's addresses.
+      - alert: BelayPoolNearlyFull
+        expr: sum by (plane, pool) (belay_pool_addresses) / max by (plane, pool) (belay_pool_size) >= 0.9
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The pool {{ $labels.pool }} of plane {{ $labels.plane }} is {{ $value | humanizePercentage }} full"
+          description: "`belay planes` says who holds it. End a workload, or widen the pool."
+      # That sum misses the addresses of nodes that are down, and this does not.
+      - alert: BelayPoolFull
+        expr: sum by (plane) (increase(belay_pool_refusals_total[3m])) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Pods have waited for an address on plane {{ $labels.plane }} for five minutes"
+          description: "Their pool is full. `belay planes` says who holds it. End a workload, or widen the pool."
       # Each new attempt is `running` again, which must not end the alert.
       - alert: BelayPowerFenceFailing
         expr: >-

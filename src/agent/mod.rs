@@ -16,6 +16,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context as _;
+use futures::FutureExt as _;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
@@ -144,18 +145,24 @@ async fn serve(options: &Options, stop: impl Future<Output = ()>) -> anyhow::Res
 
     let pods = LocalPods::watch(&cluster, name.clone(), workloads::annotations());
     let events = EventRecorder { cluster: cluster.clone(), node: name.clone() };
-    let config = node::local_config::follow(config, own_node.subscribe());
+    let (config, node_read) = node::local_config::follow(config, own_node.subscribe());
     let this_boot = ((*name).into(), options.paths.host().boot_id()?);
     let claims = NodeClaims::start(cluster.clone(), this_boot, config.clone(), own_node.subscribe(), pods.subscribe());
     let peers = Peers::start(events.clone(), config.clone(), pods.clone(), claims.clone());
     tokio::spawn(peers.clone().refresh_files(options.kubelet_dir.clone()));
-    let status = StatusSource { fencing: fencing_status.clone(), groups: peers.groups() };
+    let status = StatusSource {
+        fencing: fencing_status.clone(),
+        groups: peers.groups(),
+        claims: claims.clone(),
+        config: config.clone(),
+    };
     tokio::spawn(status::http::serve(listener, status.clone()));
     tokio::spawn(systemd::report(fencing_status, cluster.clone(), options.settle_timeout));
     tokio::spawn(csi::serve(name.clone(), options.kubelet_dir.clone(), options.socket.clone(), csi_states));
 
     let (found_links, links) = watch::channel(None);
-    tokio::spawn(node::links::follow(config.clone(), found_links));
+    let follow_links = node::links::follow(config.clone(), found_links);
+    tokio::spawn(node_read.clone().then(|()| follow_links));
     tokio::spawn(readiness::conditions::publish(
         events.clone(),
         own_node.subscribe(),
@@ -171,7 +178,8 @@ async fn serve(options: &Options, stop: impl Future<Output = ()>) -> anyhow::Res
     ));
     tokio::spawn(peers.clone().publish_plane_problems(links.clone()));
     let gates = readiness::gate::GateWriter::new(events.cluster.clone());
-    tokio::spawn(node::nic_reconciler::run(events.clone(), config.clone(), pods.clone(), claims, links, gates));
+    let reconcile = node::nic_reconciler::run(events.clone(), config.clone(), pods.clone(), claims, links, gates);
+    tokio::spawn(node_read.then(|()| reconcile));
     tokio::spawn(readiness::ready_repair::repair(events, config, own_node.subscribe(), kubelet, pods.subscribe()));
 
     tracing::info!("belay {} runs on node {name}", env!("CARGO_PKG_VERSION"));

@@ -12,9 +12,11 @@ mod acquire;
 mod claim;
 mod claimer;
 mod reuse;
+mod usage;
 mod world;
 
 pub use acquire::{Patience, Refusal, Want};
 pub use claim::{Claim, Holder, Member, Stored};
 pub use claimer::{Claimer, PodClaims};
+pub use usage::Newest;
 pub use world::{NodeState, PodState, Scope, Standing, World};

@@ -3,12 +3,11 @@
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use super::{Claim, Holder, Member, NodeState, PodState, Standing, Stored, Want, World};
+use super::usage::EXPECTED_FOR;
+use super::{Claim, Holder, Member, Newest, NodeState, PodState, Standing, Stored, Want, World};
 use crate::config::AddressPool;
 use crate::text::first_few;
 
-/// For how many seconds a job's rank keeps its address in a full pool. A Job's back-off ends at six minutes.
-const EXPECTED_FOR: i64 = 600;
 /// After how many seconds the claim of an owner that is gone is used before a new one is made. Without that, claims
 /// would pile up in a pool that never fills.
 const FORGOTTEN_AFTER: i64 = 24 * 3600;
@@ -36,7 +35,7 @@ pub(super) async fn forgotten<'s>(
     want: Want<'_>,
     listed: &'s [Stored],
 ) -> Result<Option<&'s Stored>, String> {
-    let old = in_pool(want.pool, listed).filter(|(_, claim)| idle_for(world, claim) > Some(FORGOTTEN_AFTER));
+    let old = in_pool(want.pool, listed).filter(|(_, claim)| claim.idle_for(world.now()) > Some(FORGOTTEN_AFTER));
     let old = shuffled(want.member, old.collect(), |(stored, _)| stored.address);
     let Some((stored, claim)) = old.first() else { return Ok(None) };
     Ok((world.standing(&claim.member).await? == Standing::Gone).then_some(stored))
@@ -49,25 +48,16 @@ pub(super) async fn spare<'s>(
     listed: &'s [Stored],
     most: usize,
 ) -> Result<Vec<&'s Stored>, String> {
-    let mut newest = BTreeMap::new();
-    for claim in listed.iter().filter_map(|stored| stored.claim.as_ref()).filter(|claim| claim.plane == want.plane) {
-        let serial = newest.entry((&claim.member, claim.address.is_ipv4())).or_insert(claim.serial);
-        *serial = claim.serial.max(*serial);
-    }
+    let newest = Newest::of(listed);
     let standing = async |claim: &Claim| {
-        let is_known_by_it =
-            claim.plane == want.plane && newest.get(&(&claim.member, claim.address.is_ipv4())) == Some(&claim.serial);
-        Ok::<_, String>(match is_known_by_it {
+        Ok::<_, String>(match claim.plane == want.plane && newest.contains(claim) {
             false => Standing::Gone,
-            true => match world.standing(&claim.member).await? {
-                Standing::Expected if idle_for(world, claim) > Some(EXPECTED_FOR) => Standing::Idle,
-                standing => standing,
-            },
+            true => world.standing(&claim.member).await?.of_claim(claim, world.now()),
         })
     };
     let mut claims = shuffled(want.member, in_pool(want.pool, listed).collect(), |(stored, _)| stored.address);
     // A set that has just been deleted may be about to be made again.
-    claims.sort_by_key(|(_, claim)| idle_for(world, claim) <= Some(EXPECTED_FOR));
+    claims.sort_by_key(|(_, claim)| claim.idle_for(world.now()) <= Some(EXPECTED_FOR));
 
     let (mut unowned, mut idle) = (Vec::new(), Vec::new());
     for &(stored, claim) in claims.iter().filter(|(_, claim)| claim.holder.is_none()) {
@@ -133,9 +123,4 @@ pub(super) fn shuffled<T, K: Hash>(member: &Member, mut items: Vec<T>, key: impl
 fn in_pool<'s>(pool: &AddressPool, listed: &'s [Stored]) -> impl Iterator<Item = (&'s Stored, &'s Claim)> {
     let listed = listed.iter().filter(|stored| pool.contains(stored.address));
     listed.filter_map(|stored| Some((stored, stored.claim.as_ref()?)))
-}
-
-/// For how many seconds nobody has held it, unless somebody does.
-fn idle_for(world: &impl World, claim: &Claim) -> Option<i64> {
-    claim.holder.is_none().then(|| world.now().saturating_sub(claim.released_at.unwrap_or(0)))
 }

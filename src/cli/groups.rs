@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::ensure;
 
-use super::output::{Output, headed, table};
+use super::output::{Output, headed, or_dash, table};
 use crate::cluster::Cluster;
 use crate::peers::survey::{GroupSummary, survey};
 
@@ -97,8 +97,4 @@ fn state(group: &GroupSummary) -> String {
 
 fn presence(group: &GroupSummary) -> String {
     format!("{}/{}", group.present, group.size.map_or("?".into(), |size| size.to_string()))
-}
-
-fn or_dash(value: Option<impl ToString>) -> String {
-    value.map_or("-".into(), |value| value.to_string())
 }

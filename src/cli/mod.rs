@@ -11,6 +11,7 @@ mod inject;
 mod nodes;
 mod output;
 mod peers;
+mod planes;
 mod power;
 mod run;
 mod status;
@@ -51,6 +52,8 @@ enum Command {
     Status(status::Args),
     /// Show which nodes are armed, and which could not be failed over now
     Nodes(nodes::Args),
+    /// Show each plane's pools, who holds their addresses, and the nodes' links
+    Planes(planes::Args),
     /// Keep nodes unarmed for a while, for planned work on the network
     Disarm(disarm::Args),
     /// Make a node reset itself, so that its pods fail over
@@ -87,6 +90,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
             Command::Peers(args) => peers::run(args).await,
             Command::Status(args) => status::run(args).await,
             Command::Nodes(args) => nodes::run(args).await,
+            Command::Planes(args) => planes::run(args).await,
             Command::Disarm(args) => disarm::run(args).await,
             Command::Fence(args) => fence::run(args).await,
             Command::Check(args) => check::run(args).await,

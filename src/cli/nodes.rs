@@ -6,7 +6,7 @@ use std::time::SystemTime;
 
 use anyhow::bail;
 
-use super::output::{self, Output, by_message, headed};
+use super::output::{self, Output, by_message, headed, word};
 use crate::cluster::Cluster;
 use crate::fencing::fleet::{Failover, FencingState, Fleet, Row};
 use crate::fencing::power_cover::{PowerController, PowerRow};
@@ -106,10 +106,6 @@ fn power_cell(power: &PowerRow) -> String {
         (None, Some(why)) => format!("{} ({})", power.template, why.reason),
         (None, None) => power.template.to_string(),
     }
-}
-
-fn word(value: &dyn std::fmt::Debug) -> String {
-    format!("{value:?}").to_lowercase()
 }
 
 /// A node that has been failed over is no node that could not be.

@@ -100,3 +100,13 @@ pub fn age(seconds: u64) -> String {
         _ => format!("{}d", seconds / 86_400),
     }
 }
+
+/// A cell that may be empty.
+pub fn or_dash(value: Option<impl ToString>) -> String {
+    value.map_or("-".into(), |value| value.to_string())
+}
+
+/// A variant's name as a cell.
+pub fn word(value: &dyn std::fmt::Debug) -> String {
+    format!("{value:?}").to_lowercase()
+}

@@ -17,6 +17,7 @@ const CLAIM: ResourceType =
     ResourceType { group: "belay.dev", version: "v1", kind: "AddressClaim", plural: "addressclaims" };
 const PLANE: &str = "belay.dev/plane";
 const BUCKET: &str = "belay.dev/bucket";
+/// The node that holds a claim, or held it last.
 const NODE: &str = "belay.dev/node";
 /// Marks a write that takes a claim from another node. Only such a write pays for the policy that reads Nodes.
 const TAKEN_OVER: &str = "belay.dev/taken-over";
@@ -34,11 +35,11 @@ impl Cluster {
         self.selected_pages("AddressClaims", api(self.client()), params, Paging::of(PAGE), from_k8s).await
     }
 
-    /// Watches the claims that one node holds.
+    /// Watches the claims that one node holds, or held last.
     pub fn watch_node_claims(&self, node: &NodeName) -> Watched<Stored> {
         let (selector, node) = (watcher::Config::default().labels(&format!("{NODE}={}", label_of(node))), node.clone());
         self.watch(api, selector, move |object| {
-            from_k8s(object).filter(|stored| stored.holder().is_some_and(|holder| holder.node == node))
+            from_k8s(object).filter(|stored| stored.holder().is_none_or(|holder| holder.node == node))
         })
     }
 
@@ -94,7 +95,7 @@ fn label_of(node: &NodeName) -> &str {
 
 fn to_k8s(old: Option<&Stored>, claim: &Claim) -> DynamicObject {
     let mut labels = vec![(PLANE, claim.plane.clone()), (BUCKET, claim.member.bucket().to_string())];
-    if let Some(holder) = &claim.holder {
+    if let Some(holder) = claim.holder.as_ref().or(old.and_then(Stored::holder)) {
         labels.push((NODE, label_of(&holder.node).into()));
         if old.and_then(Stored::holder).is_some_and(|old| old.node != holder.node) {
             labels.push((TAKEN_OVER, "true".into()));

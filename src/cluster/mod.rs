@@ -4,6 +4,7 @@ pub mod access;
 mod agent_pods;
 mod claims;
 pub mod conditions;
+mod config_map;
 mod connection;
 mod credentials;
 mod dialer;

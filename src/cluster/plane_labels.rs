@@ -20,6 +20,8 @@ pub const UP: &str = "up";
 pub const DOWN: &str = "down";
 /// What the type of each plane's condition starts with.
 pub const CONDITION_PREFIX: &str = "belay.dev/Plane-";
+/// That condition's reason on a node that none of the plane's pools selects.
+pub const NO_POOL: &str = "NoPool";
 /// A label's name has at most 63 characters, and `plane-` takes six.
 const LONGEST_NAME: usize = 57;
 

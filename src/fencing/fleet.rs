@@ -211,7 +211,8 @@ pub(super) fn is_recent(renewed: Option<SystemTime>, now: SystemTime) -> bool {
     renewed.is_some_and(|at| now.duration_since(at).unwrap_or_default() < SILENT_AFTER)
 }
 
-pub(super) fn presence(member: &ListedNode, now: SystemTime) -> Presence {
+/// The state of that node's agent.
+pub fn presence(member: &ListedNode, now: SystemTime) -> Presence {
     let fresh = is_recent(member.renewed, now);
     match member.record() {
         None if member.is_unreadable() => Presence::Unknown,

@@ -20,6 +20,8 @@ pub enum Fault {
     Incompatible,
     /// The node has no NIC that can serve as the plane's parent.
     Parent,
+    /// None of the plane's pools selects the node. Its label may be yet to come.
+    NoPool,
     /// The kernel refused.
     Kernel,
     /// Something is not there yet, such as the pod's IP in the API or carrier on the parent.
@@ -35,7 +37,7 @@ pub enum Fault {
 impl NicError {
     /// Whether the same call may work later, with nothing changed by hand. If not, fail the wait at once.
     pub fn is_retryable(&self) -> bool {
-        matches!(self.fault, Fault::NotYet | Fault::DeadPath)
+        matches!(self.fault, Fault::NotYet | Fault::NoPool | Fault::DeadPath)
     }
 
     /// For `map_err`. `what` reads like "open a netlink socket".

@@ -48,7 +48,7 @@ pub(super) fn has_pool(plane: &Plane) -> Result<(), NicError> {
     let Some(first) = plane.pools.first().filter(|_| plane.subnet.is_empty()) else { return Ok(()) };
     let example = list(first.node_selector.iter().map(|(key, value)| format!("{key}={value}")));
     let fix = format!("give the Node the labels of one, such as {example}, or add a pool for it");
-    Err(Fault::NotYet.on(&plane.name, format!("none of its pools selects this node; {fix}")))
+    Err(Fault::NoPool.on(&plane.name, format!("none of its pools selects this node; {fix}")))
 }
 
 /// The node's own NIC on `plane`. In a `host` plane it must have an address.

@@ -7,7 +7,7 @@ use tokio::sync::watch;
 use crate::cluster::conditions::Condition;
 use crate::cluster::events::Event;
 use crate::cluster::nodes::OwnNode;
-use crate::cluster::plane_labels::CONDITION_PREFIX;
+use crate::cluster::plane_labels::{CONDITION_PREFIX, NO_POOL};
 use crate::cluster::{ApiError, Snapshot};
 use crate::config::reload::ConfigError;
 use crate::nic::Fault;
@@ -107,6 +107,7 @@ fn wanted(node: &Node, kubelet: &Result<(), String>, config_error: &ConfigError,
             Ok(nic) => Condition::new(&name, true, "LinkUp", format!("{} is up, with MTU {}", nic.interface, nic.mtu)),
             Err(error) if error.fault == Fault::NotYet => Condition::new(&name, false, "LinkDown", error.to_string()),
             Err(error) if error.fault == Fault::Parent => Condition::new(&name, false, "NoParent", error.to_string()),
+            Err(error) if error.fault == Fault::NoPool => Condition::new(&name, false, NO_POOL, error.to_string()),
             Err(error) => Condition::unknown(&name, "CheckFailed", &error.to_string()),
         }
     }));

@@ -14,6 +14,7 @@ use prometheus_client::registry::Registry;
 use serde::Serialize;
 
 use super::{Peer, Status};
+use crate::cluster::plane_labels::NO_POOL;
 use crate::peers::RestartStats;
 use crate::protocol::message::PacketRefusal;
 use crate::protocol::quorum::attestations_needed_of;
@@ -53,6 +54,7 @@ pub fn render(status: &Status) -> String {
     levels(&mut registry, status);
     labelled_levels(&mut registry, status);
     counts(&mut registry, status);
+    pools(&mut registry, status);
     encode(&registry)
 }
 
@@ -115,6 +117,8 @@ fn labelled_levels(registry: &mut Registry, status: &Status) {
         .fencing
         .conditions
         .iter()
+        // A plane's pools may leave a node out on purpose, so that must raise no alert.
+        .filter(|it| it.reason != NO_POOL)
         .filter_map(|it| Some(([it.kind.replacen("belay.dev/", "", 1)], f64::from(it.status?))));
     registry.register("condition", "1 if that condition of the Node is True, 0 if False", gauges(["type"], known));
 }
@@ -131,6 +135,20 @@ fn counts(registry: &mut Registry, status: &Status) {
     registry.register("group_restarts", "Restarts of groups whose lowest rank is here", counters("cause", restarts));
     let help = "Time from the end of such a group's generation to the start of the next";
     registry.register("group_recovery_seconds", help, Recoveries(status.restarts.clone()));
+}
+
+fn pools(registry: &mut Registry, status: &Status) {
+    let pools = status.planes.iter().flat_map(|plane| plane.pools.iter().map(move |pool| (&plane.name, pool)));
+    let sizes = pools.clone().map(|(plane, pool)| ([plane.clone(), pool.range.to_string()], pool.size as f64));
+    registry.register("pool_size", "The addresses in a claimed pool", gauges(["plane", "pool"], sizes));
+    let used = pools.flat_map(|(plane, pool)| {
+        [("held", pool.held), ("kept", pool.kept)]
+            .map(|(state, count)| ([plane.clone(), pool.range.to_string(), state.into()], count as f64))
+    });
+    let help = "Those that this node's pods hold, or held last and are kept for their ranks";
+    registry.register("pool_addresses", help, gauges(["plane", "pool", "state"], used));
+    let refusals = status.planes.iter().map(|plane| (plane.name.clone(), plane.refusals));
+    registry.register("pool_refusals", "Times that a pod here found its pool full", counters("plane", refusals));
 }
 
 #[derive(Debug)]

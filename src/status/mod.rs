@@ -1,12 +1,18 @@
-//! One node's state, as `/v1/status`, `/readyz`, the metrics and `belay status` give it.
+//! One node's state, as `/v1/status`, `/readyz`, the metrics and `belay status` give it, and the planes of all.
 
 pub(crate) mod http;
 pub mod metrics;
+pub(crate) mod planes;
+
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
 
+use crate::config::Config;
 use crate::fencing::StatusReader;
 pub use crate::fencing::status::{FencingStatus, Peer};
+use crate::node::claims::{NodeClaims, PlaneShare};
 use crate::peers::{GroupStatus, Groups, RestartStats};
 
 /// One node's state at one moment.
@@ -24,6 +30,9 @@ pub struct Status {
     /// The restarts of those whose lowest rank is here.
     #[serde(default)]
     pub restarts: RestartStats,
+    /// Its part in each claimed plane.
+    #[serde(default)]
+    pub planes: Vec<PlaneShare>,
 }
 
 /// Asks each feature for its part of the status. Cheap to clone.
@@ -31,6 +40,8 @@ pub struct Status {
 pub(crate) struct StatusSource {
     pub fencing: StatusReader,
     pub groups: Groups,
+    pub claims: NodeClaims,
+    pub config: watch::Receiver<Arc<Config>>,
 }
 
 impl StatusSource {
@@ -38,6 +49,7 @@ impl StatusSource {
     pub async fn status(&self) -> Option<Status> {
         let fencing = self.fencing.status().await?;
         let (groups, restarts) = (self.groups.list(), self.groups.restarts().clone());
-        Some(Status { version: 1, release: env!("CARGO_PKG_VERSION").into(), fencing, groups, restarts })
+        let planes = self.claims.shares(&self.config.borrow());
+        Some(Status { version: 1, release: env!("CARGO_PKG_VERSION").into(), fencing, groups, restarts, planes })
     }
 }

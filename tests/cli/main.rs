@@ -6,6 +6,7 @@ mod formats;
 mod inject;
 mod monitoring;
 mod operator;
+mod planes;
 mod power;
 mod run;
 mod scripted_agent;

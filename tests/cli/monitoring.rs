@@ -21,6 +21,10 @@ fn scrape() -> String {
     let mut status: Value = serde_json::from_str(STATUS).unwrap();
     status["onIsolation"] = json!({"action": "reset", "why": "a tenant has a volume on Fibre Channel"});
     status["sealed"] = true.into();
+    let pool = json!({"range": "192.168.50.64/26", "size": 63, "held": 2, "kept": 1});
+    status["planes"] = json!([{"name": "storage", "pools": [pool], "refusals": 4}]);
+    let no_pool = json!({"type": "belay.dev/Plane-racks", "status": false, "reason": "NoPool", "message": ""});
+    status["conditions"].as_array_mut().unwrap().push(no_pool);
     belay::status::metrics::render(&serde_json::from_value(status).unwrap())
 }
 
@@ -41,10 +45,15 @@ fn a_scrape_shows_the_status_and_names_no_tenant() {
         "belay_groups_waiting 1.0",
         "belay_events_total{reason=\"Fenced\"} 0",
         "belay_packets_refused_total{reason=\"unknown_version\"} 2",
+        "belay_pool_size{plane=\"storage\",pool=\"192.168.50.64/26\"} 63.0",
+        "belay_pool_addresses{plane=\"storage\",pool=\"192.168.50.64/26\",state=\"held\"} 2.0",
+        "belay_pool_addresses{plane=\"storage\",pool=\"192.168.50.64/26\",state=\"kept\"} 1.0",
+        "belay_pool_refusals_total{plane=\"storage\"} 4",
     ] {
         assert!(scrape.lines().any(|it| it == line), "{line} is not in\n{scrape}");
     }
     assert!(!scrape.contains("tenant") && !scrape.contains("train"));
+    assert!(!scrape.contains("Plane-racks"), "a node that no pool selects would raise BelayConditionFalse");
 }
 
 #[test]

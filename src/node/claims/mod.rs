@@ -1,12 +1,14 @@
 //! The addresses that this node's pods claim: joins `claims` to the real cluster and kernel.
 
 mod member;
+mod owners;
+mod usage;
 mod world;
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use futures::StreamExt;
 use futures::future::join_all;
@@ -15,8 +17,10 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 pub use self::member::member_of;
+pub use self::owners::Owners;
+pub use self::usage::PlaneShare;
 use self::world::KubeWorld;
-use crate::claims::{Claim, Claimer, Member, Patience, PodClaims, Refusal, Stored, Want};
+use crate::claims::{Claimer, Member, Patience, PodClaims, Refusal, Stored, Want};
 use crate::cluster::nodes::OwnNode;
 use crate::cluster::pods::Pod;
 use crate::cluster::{Cluster, Snapshot, Watched};
@@ -41,7 +45,10 @@ struct Shared {
     pods: watch::Receiver<Snapshot<Pod>>,
     /// There is none until the config has a claimed plane.
     watch: Mutex<Option<Watched<Stored>>>,
+    /// How often a pod has found a pool full, by plane.
     refusals: Mutex<BTreeMap<String, u64>>,
+    /// The claims that this node has given up, and that are known to be kept for nobody.
+    spare: Mutex<BTreeMap<IpAddr, Arc<Stored>>>,
 }
 
 /// A sandbox's addresses by plane. While this lives, none of them is given up.
@@ -83,7 +90,8 @@ impl NodeClaims {
         pods: watch::Receiver<Snapshot<Pod>>,
     ) -> Self {
         let claimer = Claimer::new(node.clone(), boot);
-        let shared = Shared { cluster, claimer, own_node, pods, watch: Mutex::default(), refusals: Mutex::default() };
+        let (watch, refusals, spare) = Default::default();
+        let shared = Shared { cluster, claimer, own_node, pods, watch, refusals, spare };
         let claims = Self(Arc::new(shared));
         tokio::spawn(claims.clone().release_ended(node, config));
         claims
@@ -147,22 +155,13 @@ impl NodeClaims {
         Claimed { addresses: [(plane.name.clone(), held)].into(), _lock: Some(claims) }
     }
 
-    /// The claims that this node holds, by a watch.
-    pub fn held(&self) -> Vec<Claim> {
-        self.0.stored().iter().filter_map(|stored| stored.claim.clone()).collect()
-    }
-
-    /// How often a pod of this node has found a plane's pool full.
-    pub fn refusals(&self) -> BTreeMap<String, u64> {
-        lock(&self.0.refusals).clone()
-    }
-
     /// The watch stays if the last claimed plane leaves the config, since pods keep their NICs on it.
     async fn release_ended(self, node: NodeName, mut config: watch::Receiver<Arc<Config>>) {
         if config.wait_for(|config| config.planes.iter().any(Plane::is_claimed)).await.is_err() {
             return;
         }
         let mut claims = lock(&self.0.watch).insert(self.0.cluster.watch_node_claims(&node)).subscribe();
+        tokio::spawn(self.clone().follow_spare(claims.clone()));
         let (mut pods, mut own_node) = (self.0.pods.clone(), self.0.own_node.clone());
         loop {
             let world = KubeWorld::new(&self.0);
@@ -190,6 +189,11 @@ impl Shared {
         let watch = lock(&self.watch).as_ref().map(Watched::subscribe);
         watch.map(|claims| claims.borrow().items.values().cloned().collect()).unwrap_or_default()
     }
+}
+
+/// The wall clock, in seconds since 1970.
+pub fn now() -> i64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs().cast_signed()
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -1,25 +1,21 @@
 //! The real API server and kernel, as `claims` sees them.
 
-use std::collections::BTreeMap;
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex};
-use std::time::SystemTime;
 
-use super::{Shared, lock, member};
+use super::{Owners, Shared};
 use crate::claims::{Claim, Holder, Member, NodeState, PodState, Scope, Standing, Stored, World};
-use crate::cluster::owners::Owner;
+use crate::nic;
 use crate::protocol::ids::{BootId, NodeName};
-use crate::{nic, workloads};
 
 /// Made for one attempt, in which it reads each owner once.
 pub(super) struct KubeWorld<'a> {
     shared: &'a Shared,
-    owners: Mutex<BTreeMap<String, Option<Arc<Owner>>>>,
+    owners: Owners<'a>,
 }
 
 impl<'a> KubeWorld<'a> {
     pub fn new(shared: &'a Shared) -> Self {
-        Self { shared, owners: Mutex::default() }
+        Self { shared, owners: Owners::new(&shared.cluster) }
     }
 }
 
@@ -50,16 +46,7 @@ impl World for KubeWorld<'_> {
     }
 
     async fn standing(&self, member: &Member) -> Result<Standing, String> {
-        let Some(framework) = workloads::framework_named(&member.kind) else { return Ok(Standing::Gone) };
-        let known = lock(&self.owners).get(&member.owner()).cloned();
-        let owner = match known {
-            Some(owner) => owner,
-            None => {
-                let read = self.shared.cluster.owner(framework.owner, &member.namespace, &member.name).await;
-                lock(&self.owners).entry(member.owner()).or_insert(read.map_err(text)?.map(Arc::new)).clone()
-            }
-        };
-        Ok(owner.map_or(Standing::Gone, |owner| member::standing(framework, member, &owner)))
+        self.owners.standing(member).await.map_err(text)
     }
 
     async fn remove_nics(&self, sandbox: &str) -> Result<(), String> {
@@ -84,7 +71,7 @@ impl World for KubeWorld<'_> {
     }
 
     fn now(&self) -> i64 {
-        SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs().cast_signed()
+        super::now()
     }
 }
 

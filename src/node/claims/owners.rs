@@ -1,0 +1,36 @@
+//! Whether the owners of claims still have their ranks.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use super::{lock, member};
+use crate::claims::{Member, Standing};
+use crate::cluster::owners::Owner;
+use crate::cluster::{ApiError, Cluster};
+use crate::workloads;
+
+/// Reads each owner once, so make one for each look at a pool.
+pub struct Owners<'a> {
+    cluster: &'a Cluster,
+    read: Mutex<BTreeMap<String, Option<Arc<Owner>>>>,
+}
+
+impl<'a> Owners<'a> {
+    pub fn new(cluster: &'a Cluster) -> Self {
+        Self { cluster, read: Mutex::default() }
+    }
+
+    /// Whether a pod will come for `member`.
+    pub async fn standing(&self, member: &Member) -> Result<Standing, ApiError> {
+        let Some(framework) = workloads::framework_named(&member.kind) else { return Ok(Standing::Gone) };
+        let known = lock(&self.read).get(&member.owner()).cloned();
+        let owner = match known {
+            Some(owner) => owner,
+            None => {
+                let owner = self.cluster.owner(framework.owner, &member.namespace, &member.name).await?;
+                lock(&self.read).entry(member.owner()).or_insert(owner.map(Arc::new)).clone()
+            }
+        };
+        Ok(owner.map_or(Standing::Gone, |owner| member::standing(framework, member, &owner)))
+    }
+}

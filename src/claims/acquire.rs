@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::net::IpAddr;
+use std::time::Duration;
 
 use super::claim::BUCKETS;
 use super::{Claim, Holder, Member, PodClaims, PodState, Scope, Stored, World, reuse};
@@ -11,6 +12,9 @@ use crate::config::AddressPool;
 const ROUNDS: usize = 4;
 /// How many free addresses are tried after each. When others race for them, a miss costs far less than a list.
 const TRIES: usize = 6;
+/// The most that the time between two looks at a holder counts as waiting. While the API server is away, its agent
+/// cannot say that its NIC is gone.
+const LONGEST_LOOK: Duration = Duration::from_secs(2);
 
 /// One address that a pod needs.
 #[derive(Clone, Copy, Debug)]
@@ -21,11 +25,24 @@ pub struct Want<'a> {
     pub pool: &'a AddressPool,
     /// The pod's rank.
     pub member: &'a Member,
+    /// The addresses on the plane that the sandbox's record shows. They only choose among the claims that it holds.
+    pub recorded: &'a [IpAddr],
 }
 
-/// Since when a pod has waited for its member's address. Keep one for each [`Want`] from one attempt to the next.
+/// What earlier attempts have come to. Keep one for each [`Want`] of one sandbox from one attempt to the next.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Patience(Option<(PodState, i64)>);
+pub struct Progress {
+    address: Option<IpAddr>,
+    wait: Option<Wait>,
+}
+
+/// How long the holder of the member's address has been seen in one state.
+#[derive(Clone, Copy, Debug)]
+struct Wait {
+    state: PodState,
+    last_look: Duration,
+    total: Duration,
+}
 
 /// Why there is no address yet. Each may pass.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -45,9 +62,11 @@ impl From<String> for Refusal {
 }
 
 impl PodClaims {
-    /// The address that this sandbox holds in `pool` already. It makes no call.
-    pub fn held(&self, world: &impl World, plane: &str, pool: &AddressPool) -> Option<IpAddr> {
-        world.held_by(plane, &self.holder).into_iter().find(|address| pool.contains(*address))
+    /// Which of `recorded` this sandbox holds in `pool`. It makes no call. A write that took effect late may have given
+    /// the sandbox other claims too.
+    pub fn held(&self, world: &impl World, plane: &str, pool: &AddressPool, recorded: &[IpAddr]) -> Option<IpAddr> {
+        let held = world.held_by(plane, &self.holder);
+        held.into_iter().find(|address| pool.contains(*address) && recorded.contains(address))
     }
 
     /// Makes one attempt to hold an address. It is safe to drop, and to repeat.
@@ -55,27 +74,39 @@ impl PodClaims {
         &self,
         world: &impl World,
         want: Want<'_>,
-        patience: &mut Patience,
+        progress: &mut Progress,
     ) -> Result<IpAddr, Refusal> {
-        if let Some(address) = self.held(world, want.plane, want.pool) {
-            return Ok(address);
-        }
+        let known = progress.address.filter(|address| want.pool.contains(*address));
+        let address = match known.or_else(|| self.held(world, want.plane, want.pool, want.recorded)) {
+            Some(address) => address,
+            None => self.search(world, want, &mut progress.wait).await?,
+        };
+        Ok(*progress.address.insert(address))
+    }
+
+    async fn search(&self, world: &impl World, want: Want<'_>, wait: &mut Option<Wait>) -> Result<IpAddr, Refusal> {
         if world.published_boot().as_ref() != Some(&self.holder.boot) {
             return Err(format!("the kubelet has not reported this boot of node {} yet", self.holder.node).into());
         }
-        let mut scope = Scope::Bucket(want.plane, want.member.bucket());
+        // A pod that has lost its owner since it got its NIC is another member now, in another bucket.
+        let mut scope = match want.recorded {
+            [] => Scope::Bucket(want.plane, want.member.bucket()),
+            _ => Scope::Plane(want.plane),
+        };
         for _ in 0..ROUNDS {
             let listed = world.list(scope).await?;
             let mut attempt = Attempt { world, want, holder: &self.holder, serial: last_serial(&listed, want) };
-            if let Some(own) = attempt.own_claim(&listed) {
-                if own.holder() == Some(&self.holder) {
-                    return Ok(own.address);
-                }
-                if attempt.may_succeed(own, patience).await? {
-                    match attempt.take(own.address, Some(own)).await? {
-                        true => return Ok(own.address),
-                        false => continue,
-                    }
+            let mut held = listed.iter().filter(|it| it.holder() == Some(&self.holder)).map(|it| it.address);
+            if let Some(address) = held.find(|it| want.pool.contains(*it) && want.recorded.contains(it)) {
+                return Ok(address);
+            }
+            // Even a claim that names the sandbox is written again, so that it outranks any write that is still to come.
+            if let Some(own) = attempt.own_claim(&listed)
+                && (own.holder() == Some(&self.holder) || attempt.may_succeed(own, wait).await?)
+            {
+                match attempt.take(own.address, Some(own)).await? {
+                    true => return Ok(own.address),
+                    false => continue,
                 }
             }
             if let Some(address) = attempt.take_another(&listed, scope).await? {
@@ -105,7 +136,7 @@ impl<W: World> Attempt<'_, W> {
     }
 
     /// Whether the member's own address is free for this pod. `false` means that the pod should take another.
-    async fn may_succeed(&self, own: &Stored, patience: &mut Patience) -> Result<bool, Refusal> {
+    async fn may_succeed(&self, own: &Stored, wait: &mut Option<Wait>) -> Result<bool, Refusal> {
         let (Some(old), namespace) = (own.holder(), &self.want.member.namespace) else { return Ok(true) };
         if (&old.uid, &old.boot) == (&self.holder.uid, &self.holder.boot) {
             self.world.remove_nics(&old.sandbox).await?;
@@ -115,8 +146,9 @@ impl<W: World> Attempt<'_, W> {
             return Ok(true);
         }
         let (state, now) = (self.world.pod(namespace, old).await?, self.world.now());
-        let since = patience.0.filter(|(seen, _)| *seen == state).map_or(now, |(_, since)| since);
-        patience.0 = Some((state, since));
+        let so_far = |wait: Wait| wait.total + now.saturating_sub(wait.last_look).min(LONGEST_LOOK);
+        let total = wait.filter(|wait| wait.state == state).map_or(Duration::ZERO, so_far);
+        *wait = Some(Wait { state, last_look: now, total });
         let (seconds, until) = match state {
             // Two pods have one rank. If that is for a moment only, the other is about to be deleted.
             PodState::Running => (5, "it ends"),
@@ -124,7 +156,7 @@ impl<W: World> Attempt<'_, W> {
             // Long enough for an agent to be restarted.
             PodState::Gone => (30, "that node's agent says that its NIC is gone"),
         };
-        if (0..seconds).contains(&(now - since)) {
+        if total.as_secs() < seconds {
             let held = format!("pod {} on node {} holds this rank's address {}", old.pod, old.node, own.address);
             return Err(format!("{held} until {until}; after {seconds} s this pod takes another").into());
         }
@@ -134,7 +166,7 @@ impl<W: World> Attempt<'_, W> {
     /// `None` means that the list was too narrow, or is out of date.
     async fn take_another(&mut self, listed: &[Stored], scope: Scope<'_>) -> Result<Option<IpAddr>, Refusal> {
         let (Want { pool, member, .. }, whole) = (self.want, !matches!(scope, Scope::Bucket(..)));
-        if let Some(old) = reuse::forgotten(self.world, self.want, listed).await?
+        if let Some(old) = reuse::forgotten(self.world, self.want, listed).await
             && self.take(old.address, Some(old)).await?
         {
             return Ok(Some(old.address));
@@ -164,9 +196,9 @@ impl<W: World> Attempt<'_, W> {
         Ok(None)
     }
 
-    /// Each try has a serial of its own, as an earlier one may yet take effect.
+    /// An earlier try may yet take effect, even one of another agent. The clock puts this one's serial above that.
     async fn take(&mut self, address: IpAddr, old: Option<&Stored>) -> Result<bool, String> {
-        self.serial = self.serial.saturating_add(1);
+        self.serial = self.serial.saturating_add(1).max(self.world.now().as_micros() as u64);
         let claim = Claim {
             version: Claim::VERSION,
             address,

@@ -34,7 +34,8 @@ pub struct Claim {
     pub plane: String,
     /// For whom the address is kept.
     pub member: Member,
-    /// Of a member's claims in one family, that with the highest serial is the one that its peers know.
+    /// Of a member's claims in one family, that with the highest serial is the one that its peers know. It is above
+    /// those that its writer had seen, and no less than the time in microseconds since 1970.
     pub serial: u64,
     /// The sandbox that may have a NIC with the address.
     #[serde(default, skip_serializing_if = "Option::is_none")]

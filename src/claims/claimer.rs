@@ -27,18 +27,18 @@ impl Claimer {
         Self { node, boot, locks: Mutex::default() }
     }
 
-    /// Locks the claims of a pod, unless it has ended (rule 1).
+    /// Locks the claims of a pod, unless it has ended (rule 1). Only the pod's newest sandbox may go on to acquire one,
+    /// since that takes it from any other. The lock is fair, so it is enough to check that before this call.
     pub async fn open(&self, world: &impl World, pod: &str, uid: &str, sandbox: &str) -> Option<PodClaims> {
         let (node, boot, lock) = (self.node.clone(), self.boot.clone(), self.lock(uid).await);
         let holder = Holder { node, boot, pod: pod.into(), uid: uid.into(), sandbox: sandbox.into() };
         (!world.has_ended(uid)).then_some(PodClaims { holder, _lock: lock })
     }
 
-    /// Whether this node holds `stored` for a pod that has ended, or for an earlier boot.
+    /// Whether this node holds `stored` for a pod that has ended, or for what seems to be an earlier boot.
     pub fn should_release(&self, world: &impl World, stored: &Stored) -> bool {
         stored.holder().filter(|holder| holder.node == self.node).is_some_and(|holder| match holder.boot == self.boot {
             true => world.has_ended(&holder.uid),
-            // Until the Node shows this boot, the other one may be that of another machine with the same name.
             false => world.published_boot().as_ref() == Some(&self.boot),
         })
     }
@@ -52,8 +52,11 @@ impl Claimer {
         if holder.boot == self.boot {
             let _lock = self.lock(&holder.uid).await;
             world.remove_nics(&holder.sandbox).await?;
+        } else if !world.node(&self.node).await?.is_some_and(|node| node.has_ended(&holder.boot)) {
+            // Rule 4: another machine has this one's name now, and the watch on the Node has not shown that yet.
+            return Ok(());
         }
-        let released = Claim { holder: None, released_at: Some(world.now()), ..claim.clone() };
+        let released = Claim { holder: None, released_at: Some(world.now().as_secs().cast_signed()), ..claim.clone() };
         match claim.member.is_lasting() {
             true => world.write(Some(stored), &released).await.map(drop),
             false => world.delete(stored).await.map(drop),

@@ -29,16 +29,12 @@ pub(super) async fn has_lost_its_nic(
     }
 }
 
-/// A claim that has lain for long, and whose owner is gone. It asks about one at most.
-pub(super) async fn forgotten<'s>(
-    world: &impl World,
-    want: Want<'_>,
-    listed: &'s [Stored],
-) -> Result<Option<&'s Stored>, String> {
+/// A claim that has lain for long, and whose owner is gone. It asks about one at most, and needs no answer.
+pub(super) async fn forgotten<'s>(world: &impl World, want: Want<'_>, listed: &'s [Stored]) -> Option<&'s Stored> {
     let old = in_pool(want.pool, listed).filter(|(_, claim)| claim.idle_for(world.now()) > Some(FORGOTTEN_AFTER));
     let old = shuffled(want.member, old.collect(), |(stored, _)| stored.address);
-    let Some((stored, claim)) = old.first() else { return Ok(None) };
-    Ok((world.standing(&claim.member).await? == Standing::Gone).then_some(stored))
+    let (stored, claim) = old.first()?;
+    matches!(world.standing(&claim.member).await, Ok(Standing::Gone | Standing::Unknown)).then_some(stored)
 }
 
 /// Up to `most` claims that a pool with no free address can spare, those that will be missed least first.
@@ -59,24 +55,25 @@ pub(super) async fn spare<'s>(
     // A set that has just been deleted may be about to be made again.
     claims.sort_by_key(|(_, claim)| claim.idle_for(world.now()) <= Some(EXPECTED_FOR));
 
-    let (mut unowned, mut idle) = (Vec::new(), Vec::new());
+    let (mut unowned, mut idle, mut unknown) = (Vec::new(), Vec::new(), Vec::new());
     for &(stored, claim) in claims.iter().filter(|(_, claim)| claim.holder.is_none()) {
         match standing(claim).await? {
             Standing::Gone => unowned.push(stored),
             Standing::Idle => idle.push(stored),
+            Standing::Unknown => unknown.push(stored),
             Standing::Expected | Standing::Reserved => {}
         }
         if unowned.len() >= most {
             break;
         }
     }
-    let mut spare: Vec<_> = unowned.into_iter().chain(idle).take(most).collect();
+    let mut spare: Vec<_> = unowned.into_iter().chain(idle).chain(unknown).take(most).collect();
 
     let mut by_node = BTreeMap::<_, Vec<_>>::new();
     for (stored, claim) in claims {
         claim.holder.iter().for_each(|holder| by_node.entry(&holder.node).or_default().push((stored, claim, holder)));
     }
-    let now = world.now();
+    let now = world.now().as_secs();
     for (name, held) in shuffled(want.member, by_node.into_iter().collect(), |it| (it.0, now)).iter().take(NODES_READ) {
         if !spare.is_empty() {
             break;
@@ -85,7 +82,7 @@ pub(super) async fn spare<'s>(
         for &(stored, claim, holder) in held {
             if spare.len() < most
                 && has_lost_its_nic(world, &claim.member.namespace, holder, node.as_ref()).await?
-                && matches!(standing(claim).await?, Standing::Gone | Standing::Idle)
+                && matches!(standing(claim).await?, Standing::Gone | Standing::Idle | Standing::Unknown)
             {
                 spare.push(stored);
             }

@@ -1,6 +1,7 @@
 //! Whether a claim that no pod holds still takes room in its pool.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use super::{Claim, Member, Standing, Stored};
 
@@ -29,19 +30,23 @@ impl<'s> Newest<'s> {
 
 impl Claim {
     /// For how many seconds nobody has held it, unless somebody does.
-    pub(super) fn idle_for(&self, now: i64) -> Option<i64> {
-        self.holder.is_none().then(|| now.saturating_sub(self.released_at.unwrap_or(0)))
+    pub(super) fn idle_for(&self, now: Duration) -> Option<i64> {
+        self.holder.is_none().then(|| now.as_secs().cast_signed().saturating_sub(self.released_at.unwrap_or(0)))
     }
 }
 
 impl Standing {
     /// What it means for the member's newest claim: a job's rank is not expected for ever.
-    pub(super) fn of_claim(self, claim: &Claim, now: i64) -> Self {
-        if self == Self::Expected && claim.idle_for(now) > Some(EXPECTED_FOR) { Self::Idle } else { self }
+    pub(super) fn of_claim(self, claim: &Claim, now: Duration) -> Self {
+        if matches!(self, Self::Expected | Self::Unknown) && claim.idle_for(now) > Some(EXPECTED_FOR) {
+            Self::Idle
+        } else {
+            self
+        }
     }
 
     /// Whether a full pool keeps the member's newest claim for it, and gives it to no other.
-    pub fn keeps(self, claim: &Claim, now: i64) -> bool {
+    pub fn keeps(self, claim: &Claim, now: Duration) -> bool {
         matches!(self.of_claim(claim, now), Self::Expected | Self::Reserved)
     }
 }

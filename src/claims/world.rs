@@ -3,6 +3,7 @@
 #![expect(async_fn_in_trait, reason = "each caller knows its world's type, and so whether it can be sent")]
 
 use std::net::IpAddr;
+use std::time::Duration;
 
 use super::{Claim, Holder, Member, Stored};
 use crate::protocol::ids::{BootId, NodeName};
@@ -25,14 +26,14 @@ pub trait World {
     /// Removes the NICs that a sandbox of this boot has on claimed planes. After `Ok`, none is left.
     async fn remove_nics(&self, sandbox: &str) -> Result<(), String>;
 
-    /// The addresses on `plane` whose claims name `holder`, by a watch that may lag. The newest comes first.
+    /// The addresses on `plane` whose claims name `holder`, by a watch that may lag.
     fn held_by(&self, plane: &str, holder: &Holder) -> Vec<IpAddr>;
     /// The boot that this node's Node shows, by a watch that may lag.
     fn published_boot(&self) -> Option<BootId>;
     /// Whether this node's pod with that UID has ended or been deleted. Once true, it stays true.
     fn has_ended(&self, uid: &str) -> bool;
-    /// The wall clock, in seconds since 1970. Only waits and the order of reuse depend on it.
-    fn now(&self) -> i64;
+    /// The wall clock, as the time since 1970. No rule depends on it.
+    fn now(&self) -> Duration;
 }
 
 /// Which claims to list.
@@ -73,6 +74,8 @@ pub enum Standing {
     Gone,
     /// Its owner has finished, is suspended, or has been scaled down.
     Idle,
+    /// A label gives its rank, so no owner can say.
+    Unknown,
     /// Its job still has that rank.
     Expected,
     /// Its service still has that rank, and its peers may remember the address for good.

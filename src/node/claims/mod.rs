@@ -20,12 +20,13 @@ pub use self::member::member_of;
 pub use self::owners::Owners;
 pub use self::usage::PlaneShare;
 use self::world::KubeWorld;
-use crate::claims::{Claimer, Member, Patience, PodClaims, Refusal, Stored, Want};
+use crate::claims::{Claimer, Member, PodClaims, Progress, Refusal, Stored, Want};
 use crate::cluster::nodes::OwnNode;
 use crate::cluster::pods::Pod;
 use crate::cluster::{Cluster, Snapshot, Watched};
 use crate::config::{Config, Plane};
-use crate::nic::PodInfo;
+use crate::nic::{Nics, PodInfo};
+use crate::node::record::PodRecord;
 use crate::protocol::ids::{BootId, NodeName};
 
 /// The pause before a failed release is tried again.
@@ -61,7 +62,7 @@ pub struct Claimed {
 /// One call's search for its addresses, from one attempt to the next.
 pub struct Search {
     member: Member,
-    patience: BTreeMap<IpNet, Patience>,
+    progress: BTreeMap<IpNet, Progress>,
     /// After a pool was full: why, the last pause, and when that ends.
     full: Option<(String, Duration, Instant)>,
 }
@@ -76,7 +77,7 @@ impl Claimed {
 
 impl Search {
     pub fn new(member: Member) -> Self {
-        Self { member, patience: BTreeMap::new(), full: None }
+        Self { member, progress: BTreeMap::new(), full: None }
     }
 }
 
@@ -116,13 +117,15 @@ impl NodeClaims {
         }
         let world = KubeWorld::new(&self.0);
         let claims = self.0.claimer.open(&world, &pod.name, &pod.uid, sandbox).await.ok_or("the pod has ended")?;
-        let mut patience: Vec<_> =
-            pools.iter().map(|(_, pool)| search.patience.get(&pool.range).copied().unwrap_or_default()).collect();
-        let attempts = pools.iter().zip(&mut patience).map(|((plane, pool), patience)| {
-            claims.acquire(&world, Want { plane, pool, member: &search.member }, patience)
+        let mut progress: Vec<_> =
+            pools.iter().map(|(_, pool)| search.progress.get(&pool.range).copied().unwrap_or_default()).collect();
+        let nics = recorded_nics(pod, sandbox);
+        let attempts = pools.iter().zip(&mut progress).map(|((plane, pool), progress)| {
+            let recorded = nics.get(*plane).map_or(&[][..], |nic| &nic.ips);
+            claims.acquire(&world, Want { plane, pool, member: &search.member, recorded }, progress)
         });
         let results = join_all(attempts.collect::<Vec<_>>()).await;
-        search.patience = pools.iter().map(|(_, pool)| pool.range).zip(patience).collect();
+        search.progress = pools.iter().map(|(_, pool)| pool.range).zip(progress).collect();
 
         let mut addresses = BTreeMap::<_, Vec<_>>::new();
         for ((plane, _), result) in pools.iter().zip(results) {
@@ -144,14 +147,15 @@ impl NodeClaims {
         Ok(Claimed { addresses, _lock: Some(claims) })
     }
 
-    /// What the sandbox holds on `plane` already. A pod's record proves nothing, since its owner can edit it.
-    pub async fn confirm(&self, pod: &Pod, sandbox: &str, plane: Option<&Plane>) -> Claimed {
+    /// Which of `recorded` the sandbox holds on `plane`. A pod's record proves nothing, since its owner can edit it.
+    pub async fn confirm(&self, pod: &Pod, sandbox: &str, plane: Option<&Plane>, recorded: &[IpAddr]) -> Claimed {
         let Some(plane) = plane.filter(|plane| plane.is_claimed()) else { return Claimed::default() };
         let world = KubeWorld::new(&self.0);
         let Some(claims) = self.0.claimer.open(&world, &pod.name, &pod.uid, sandbox).await else {
             return Claimed::default();
         };
-        let held = plane.local_address_pools().iter().filter_map(|it| claims.held(&world, &plane.name, it)).collect();
+        let pools = plane.local_address_pools();
+        let held = pools.iter().filter_map(|pool| claims.held(&world, &plane.name, pool, recorded)).collect();
         Claimed { addresses: [(plane.name.clone(), held)].into(), _lock: Some(claims) }
     }
 
@@ -191,9 +195,13 @@ impl Shared {
     }
 }
 
-/// The wall clock, in seconds since 1970.
-pub fn now() -> i64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs().cast_signed()
+/// The wall clock, as the time since 1970.
+pub fn now() -> Duration {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+}
+
+fn recorded_nics(pod: &Pod, sandbox: &str) -> Nics {
+    PodRecord::last_of(pod).filter(|record| record.sandbox == sandbox).map(|record| record.planes).unwrap_or_default()
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

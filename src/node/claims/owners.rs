@@ -22,7 +22,9 @@ impl<'a> Owners<'a> {
 
     /// Whether a pod will come for `member`.
     pub async fn standing(&self, member: &Member) -> Result<Standing, ApiError> {
-        let Some(framework) = workloads::framework_named(&member.kind) else { return Ok(Standing::Gone) };
+        let Some(framework) = workloads::framework_named(&member.kind) else {
+            return Ok(if member.is_lasting() { Standing::Unknown } else { Standing::Gone });
+        };
         let known = lock(&self.read).get(&member.owner()).cloned();
         let owner = match known {
             Some(owner) => owner,

@@ -1,6 +1,7 @@
 //! The real API server and kernel, as `claims` sees them.
 
 use std::net::IpAddr;
+use std::time::Duration;
 
 use super::{Owners, Shared};
 use crate::claims::{Claim, Holder, Member, NodeState, PodState, Scope, Standing, Stored, World};
@@ -56,9 +57,7 @@ impl World for KubeWorld<'_> {
     fn held_by(&self, plane: &str, holder: &Holder) -> Vec<IpAddr> {
         let stored = self.shared.stored();
         let claims = stored.iter().filter_map(|stored| stored.claim.as_ref());
-        let mut held: Vec<_> = claims.filter(|it| it.plane == plane && it.holder.as_ref() == Some(holder)).collect();
-        held.sort_by_key(|claim| std::cmp::Reverse(claim.serial));
-        held.iter().map(|claim| claim.address).collect()
+        claims.filter(|it| it.plane == plane && it.holder.as_ref() == Some(holder)).map(|it| it.address).collect()
     }
 
     fn published_boot(&self) -> Option<BootId> {
@@ -70,7 +69,7 @@ impl World for KubeWorld<'_> {
         pods.listed && pods.items.get(uid).is_none_or(|pod| pod.stage.is_final())
     }
 
-    fn now(&self) -> i64 {
+    fn now(&self) -> Duration {
         super::now()
     }
 }

@@ -169,7 +169,7 @@ impl PodReconciler {
         let (cluster, config) = (&self.shared.cluster, self.config.borrow().clone());
         let restore = async {
             let cluster = cluster.identity().await?;
-            let claimed = self.shared.claims.confirm(pod, sandbox.id(), config.plane(plane)).await;
+            let claimed = self.shared.claims.confirm(pod, sandbox.id(), config.plane(plane), &nic.ips).await;
             let pod = claimed.pod_info(pod);
             anyhow::Ok(nic::restore(sandbox, &config, cluster, &pod, (plane, nic)).await?)
         };

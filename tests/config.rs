@@ -304,7 +304,11 @@ fn pools_that_could_not_work_are_refused() {
         (plane(&format!("subnet: 10.1.0.0/24, pools: [{first}]")), "line 2: planes[0].subnet: ", "into each pool"),
         (second("subnet: 10.2.0.0/24"), "line 2: planes[0].pools[1]: ", "add it as `gateway`"),
         (second("gateway: 10.2.0.1"), "line 2: planes[0].pools[1]: ", "needs a subnet"),
-        (second("subnet: 10.1.0.0/24"), "line 2: planes[0].pools[1].subnet: ", "each pool a `range` of its own"),
+        (
+            second("subnet: 10.1.0.0/24, gateway: 10.1.0.1"),
+            "line 2: planes[0].pools[1].subnet: ",
+            "each pool a `range` of its own",
+        ),
         (second("subnet: fd00::/64"), "line 2: planes[0].pools[1].subnet: ", "other address families"),
         (second("subnet: 10.2.0.0/24, gateway: 10.1.0.1"), "line 2: planes[0].pools[1].gateway[0]: ", "`subnet`"),
         (whole.replace("rack: b", "rack: a, row: x"), "line 2: planes[0].pools[1]: ", "put this one first"),

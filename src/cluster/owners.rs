@@ -6,7 +6,7 @@ use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams};
 use kube::runtime::watcher;
 
 use super::pods::Pod;
-use super::{ApiError, Cluster, Watched, optional};
+use super::{ApiError, Cluster, Watched};
 
 /// The owner reference that controls an object.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -100,8 +100,14 @@ impl Cluster {
     pub async fn owner(&self, kind: ResourceType, namespace: &str, name: &str) -> Result<Option<Owner>, ApiError> {
         let (api, only) = (kind.api_in(namespace)(self.client()), format!("metadata.name={name}"));
         let what = format!("read {} {namespace}/{name}", kind.kind);
-        let listed = self.call(what, api.list(&ListParams::default().fields(&only))).await;
-        Ok(optional(listed)?.and_then(|list| list.items.into_iter().next()).map(Owner::from))
+        let first = async {
+            match api.list(&ListParams::default().fields(&only)).await {
+                // Its framework has been uninstalled. That answer is plain text, with no reason.
+                Err(kube::Error::Api(status)) if status.code == 404 => Ok(None),
+                listed => listed.map(|list| list.items.into_iter().next()),
+            }
+        };
+        Ok(self.call(what, first).await?.map(Owner::from))
     }
 }
 

@@ -122,8 +122,18 @@ pub(super) fn assign_nsid(netlink: &mut Netlink, netns: &Netns) -> Result<i32, N
 }
 
 /// Every nsid that the namespace of `netlink` has given out.
+///
+/// The kernel resumes this dump by a count, so it silently skips one if another ends meanwhile. The next dump differs then.
 pub(super) fn nsids(netlink: &mut Netlink) -> Result<Vec<i32>, NetlinkError> {
-    netlink.list(Request::GetNsId(NsidMessage::default()), number)
+    let mut dump = || netlink.list(Request::GetNsId(NsidMessage::default()), number);
+    let mut last = dump()?;
+    loop {
+        let next = dump()?;
+        if next == last {
+            return Ok(next);
+        }
+        last = next;
+    }
 }
 
 fn number(payload: &[u8]) -> Option<i32> {

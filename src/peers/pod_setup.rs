@@ -27,6 +27,7 @@ type Retryable<T> = Result<Result<T, String>, CallError>;
 /// A pod whose planes are configured and recorded. It holds the pod's network namespace, for this call only.
 pub struct PodSetup {
     pub record: PodRecord,
+    process: Arc<Process>,
     sandbox: Sandbox,
     planes: Vec<String>,
     search: Search,
@@ -48,6 +49,7 @@ impl PodSetup {
         let sandbox = open_sandbox(call, process, !barrier.planes.is_empty()).await?;
         let mut setup = Self {
             record: PodRecord::new(&*call.pod()?, sandbox.id()),
+            process: process.clone(),
             sandbox,
             planes: barrier.planes.clone(),
             search: Search::new(member(&*call.pod()?, request)),
@@ -70,10 +72,11 @@ impl PodSetup {
                     record.runs |= self.runs;
                 }
             };
-            let recorded = match configure(call, &pod, &self.sandbox, &self.planes, &mut self.search).await? {
-                Ok(nics) => write(call, pod, &self.sandbox, describe(nics)).await,
-                Err(reason) => Err(reason),
-            };
+            let recorded =
+                match configure(call, &pod, (&self.process, &self.sandbox), &self.planes, &mut self.search).await? {
+                    Ok(nics) => write(call, pod, &self.sandbox, describe(nics)).await,
+                    Err(reason) => Err(reason),
+                };
             match recorded {
                 Ok(record) => {
                     (self.record, self.written) = (record, Instant::now());
@@ -205,7 +208,7 @@ async fn open_sandbox(call: &Call, process: &Arc<Process>, for_planes: bool) -> 
 async fn configure(
     call: &Call,
     pod: &Pod,
-    sandbox: &Sandbox,
+    (process, sandbox): (&Process, &Sandbox),
     planes: &[String],
     search: &mut Search,
 ) -> Retryable<Nics> {
@@ -223,6 +226,10 @@ async fn configure(
     let config = peers.config();
     // A hostNetwork pod is refused below, and must claim nothing first.
     let to_claim = if sandbox.is_host() { Vec::new() } else { nic::open_planes(&config, &pod.namespace, planes)? };
+    // A connection can outlive its sandbox, and must not take the claims back from the pod's next one.
+    if to_claim.iter().any(|plane| plane.is_claimed()) && process.has_exited() {
+        return Err(ErrorCode::Gone.because("the calling process has ended"));
+    }
     let claimed = match peers.claims.acquire(search, pod, sandbox.id(), &to_claim).await {
         Ok(claimed) => claimed,
         Err(reason) => return Ok(Err(reason)),

@@ -106,6 +106,10 @@ fn a_pool_of_two_serves_job_after_job_and_names_the_set_that_fills_it() {
             if status["succeeded"] == 2 { Ok(()) } else { Err(tenant.log(&tenant.job_pod(name, 0))) }
         });
     };
+    // What a job has left whose framework is no longer installed.
+    let member = json!({"namespace": "jobs", "kind": "JobSet", "name": "old"});
+    let left = json!({"version": 1, "address": "192.168.52.1", "plane": "tiny", "member": member, "serial": 1});
+    lab.create(CLAIM, &with(later_claim("tiny", [192, 168, 52, 1].into()), json!({"spec": left})));
     for name in ["first", "second"] {
         start_job(name);
         await_end(name);

@@ -109,3 +109,36 @@ fn a_rank_fails_over_from_a_fenced_node_with_its_address() {
     assert!(claims(&rig, "lasting").iter().all(|claim| claim["holder"].is_object()));
     assert!(rig.get(Kind::POD, &tenant.at("train-1")).is_some_and(|pod| pod["spec"]["nodeName"] == "n3"));
 }
+
+#[test]
+#[ignore = "slow: run by make test-long"]
+fn a_pod_keeps_its_address_through_a_lost_link_a_new_sandbox_and_a_reboot() {
+    let lab = Lab::take(spec());
+    let tenant = Tenant::new(&lab, "same-pod");
+    let (old, pod) = (rank_on_n2(&tenant), tenant.at("train-1"));
+    let holders = || {
+        let of_rank = claims(&lab, "lasting").into_iter().filter(|it| it["member"]["namespace"] == "same-pod");
+        of_rank.filter(|it| it["member"]["index"] == 1).map(|mut it| it["holder"].take()).collect::<Vec<_>>()
+    };
+    let await_nic = |before: &[Value]| {
+        eventually("the pod has its addresses again", secs(180), || {
+            holders().iter().all(|holder| holder.is_object() && !before.contains(holder))
+                && addresses(&old).into_iter().all(|address| nodes_with(&lab, address) == ["n2"])
+        });
+        assert_eq!(holders().len(), 2);
+        assert_has_moved(&tenant, &old);
+    };
+    lab.sh_in_pod_network(&pod, "ip link delete lasting").ok();
+    await_nic(&[]);
+
+    let (before, network) = (holders(), lab.pod_network(&pod));
+    let sandboxes = lab.node("n2").host().processes(|words| words[0] == "sleep");
+    sandboxes.iter().find(|it| network.starts_with(format!("/proc/{}", it.pid))).unwrap().signal(Signal::SIGKILL);
+    await_nic(&before);
+
+    let before = holders();
+    lab.node("n2").crash();
+    lab.node("n2").boot();
+    lab.await_ready("n2");
+    await_nic(&before);
+}

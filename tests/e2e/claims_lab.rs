@@ -110,7 +110,8 @@ pub fn claims(lab: &Lab, plane: &str) -> Vec<Value> {
 
 /// The nodes on which a sandbox has a NIC with this address, once for each such NIC. It asks their kernels.
 pub fn nodes_with(lab: &Lab, address: IpAddr) -> Vec<String> {
-    let script = format!("for ns in $(ls /run/netns); do ip -n $ns -j address show to {address} || true; done");
+    let script =
+        format!("for ns in $(ls /run/netns 2>/dev/null); do ip -n $ns -j address show to {address} || true; done");
     let mut found = Vec::new();
     for node in lab.nodes().iter().filter(|node| node.is_on()) {
         for links in node.sh(&script).ok().lines().map(|line| serde_json::from_str::<Value>(line).unwrap()) {

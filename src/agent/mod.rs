@@ -28,6 +28,7 @@ use crate::fencing::Fencing;
 use crate::keeper::HostPaths;
 use crate::node::claims::NodeClaims;
 use crate::node::events::EventRecorder;
+use crate::node::tenants::Tenants;
 use crate::node::{self, LocalPods};
 use crate::peers::Peers;
 use crate::status::{self, StatusSource};
@@ -148,7 +149,8 @@ async fn serve(options: &Options, stop: impl Future<Output = ()>) -> anyhow::Res
     let (config, node_read) = node::local_config::follow(config, own_node.subscribe());
     let this_boot = ((*name).into(), options.paths.host().boot_id()?);
     let claims = NodeClaims::start(cluster.clone(), this_boot, config.clone(), own_node.subscribe(), pods.subscribe());
-    let peers = Peers::start(events.clone(), config.clone(), pods.clone(), claims.clone());
+    let tenants = Tenants::start(cluster.clone(), pods.subscribe());
+    let peers = Peers::start(events.clone(), config.clone(), pods.clone(), claims.clone(), tenants.clone());
     tokio::spawn(peers.clone().refresh_files(options.kubelet_dir.clone()));
     let status = StatusSource {
         fencing: fencing_status.clone(),
@@ -178,7 +180,8 @@ async fn serve(options: &Options, stop: impl Future<Output = ()>) -> anyhow::Res
     ));
     tokio::spawn(peers.clone().publish_plane_problems(links.clone()));
     let gates = readiness::gate::GateWriter::new(events.cluster.clone());
-    let reconcile = node::nic_reconciler::run(events.clone(), config.clone(), pods.clone(), claims, links, gates);
+    let reconcile =
+        node::nic_reconciler::run(events.clone(), config.clone(), pods.clone(), claims, tenants, links, gates);
     tokio::spawn(node_read.then(|()| reconcile));
     tokio::spawn(readiness::ready_repair::repair(events, config, own_node.subscribe(), kubelet, pods.subscribe()));
 

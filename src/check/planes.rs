@@ -24,6 +24,10 @@ pub(super) async fn check(plane: &Plane, here: bool) -> Vec<Finding> {
             }
         }
     }
+    if here && plane.is_isolated() {
+        let refused = nic::can_isolate().await.err();
+        found.extend(refused.map(|error| Finding::from_error(&name, &error.to_string(), "run this as root")));
+    }
     let summary = match plane.namespaces.is_empty() {
         true => Finding::warn(&name, line, "list the namespaces that may join in `namespaces`"),
         false => Finding::ok(&name, line),

@@ -1,6 +1,7 @@
 //! Observe, plan and apply, for all of a pod's planes at once.
 
 use super::apply::{Kernel, explain};
+use super::filter::{self, Connection, MadeNic};
 use super::netlink::Netlink;
 use super::observe::{Link, NetnsState};
 use super::plan::{self, DesiredNic, Step};
@@ -41,11 +42,11 @@ pub async fn configure(
     if requests.is_empty() {
         return Ok(Nics::new());
     }
-    let pod = pod.clone();
-    sandbox.run_locked(move |sandbox| configure_now(sandbox, &pod, &requests)).await
+    let (config, pod) = (config.clone(), pod.clone());
+    sandbox.run_locked_then_drop(move |sandbox, filter| configure_now(sandbox, filter, &config, &pod, &requests)).await
 }
 
-/// Takes away the links, rules and routes that [`configure`] added for `nics`, also before an agent restart.
+/// Takes away the links, rules, routes and filter that [`configure`] added for `nics`, also before an agent restart.
 ///
 /// Adopted and host NICs stay. Safe to repeat. It goes on past an error, and reports all of them.
 pub async fn unconfigure(sandbox: &Sandbox, nics: &Nics) -> Result<(), NicError> {
@@ -53,16 +54,16 @@ pub async fn unconfigure(sandbox: &Sandbox, nics: &Nics) -> Result<(), NicError>
         return Ok(());
     }
     let nics = nics.clone();
-    let work = move |sandbox: &Sandbox| {
+    let work = move |sandbox: &Sandbox, filter: &mut Connection| {
         let mut kernel = Kernel::enter(open_netlink()?, sandbox)?;
         let state = NetnsState::of_everything(&mut kernel.pod)?;
         let steps = nics.iter().flat_map(|(plane, nic)| {
             let link = state.link(&nic.interface).cloned().unwrap_or_default();
             plan::teardown(&state, nic).into_iter().map(move |step| (plane.as_str(), link.clone(), step))
         });
-        apply_all(&mut kernel, steps)
+        apply_all(&mut kernel, steps).and(remove_unused(filter, &mut kernel))
     };
-    sandbox.run_locked(work).await
+    sandbox.run_locked_then_drop(work).await
 }
 
 /// This node's NIC for `plane`, if it is there and fit to serve now. An `adopt` plane has none.
@@ -75,7 +76,13 @@ pub(super) fn open_netlink() -> Result<Netlink, NicError> {
     Netlink::open().map_err(NicError::kernel("open a netlink socket"))
 }
 
-fn configure_now(sandbox: &Sandbox, pod: &PodInfo, requests: &[(Plane, Option<Derived>)]) -> Result<Nics, NicError> {
+fn configure_now(
+    sandbox: &Sandbox,
+    filter: &mut Connection,
+    config: &Config,
+    pod: &PodInfo,
+    requests: &[(Plane, Option<Derived>)],
+) -> Result<Nics, NicError> {
     let mut netlink = open_netlink()?;
     let on_node: Vec<_> =
         requests.iter().map(|(plane, _)| plane).filter(|plane| plane.mode != PlaneMode::Adopt).collect();
@@ -104,8 +111,9 @@ fn configure_now(sandbox: &Sandbox, pod: &PodInfo, requests: &[(Plane, Option<De
     let plans = plan::plan(&state, &desired)?;
 
     let mut rollback = Vec::new();
-    if let Err(error) = apply(&mut kernel, &state, &mut desired, &plans, &mut rollback) {
-        return Err(match apply_all(&mut kernel, rollback.into_iter().rev()) {
+    let isolate = |nics: &[MadeNic]| filter.apply(config, &pod.namespace, nics).map(drop);
+    if let Err(error) = apply(&mut kernel, &state, &mut desired, &plans, isolate, &mut rollback) {
+        return Err(match apply_all(&mut kernel, rollback.into_iter().rev()).and(remove_unused(filter, &mut kernel)) {
             Ok(()) => error,
             Err(worse) => Fault::Kernel.because(format!("{error}; and while undoing that: {worse}")),
         });
@@ -136,21 +144,41 @@ fn to_make<'a>(node: &NetnsState, plane: &'a Plane, derived: &Derived) -> Result
     Ok(DesiredNic { plane, link, addresses: derived.addresses.clone() })
 }
 
+/// The filter needs the links, and must stand before one of them can send or receive.
 fn apply<'a>(
     kernel: &mut Kernel,
     state: &NetnsState,
     desired: &mut [DesiredNic<'a>],
     plans: &[Vec<Step>],
+    isolate: impl FnOnce(&[MadeNic]) -> Result<(), NicError>,
     rollback: &mut Vec<(&'a str, Link, Step)>,
 ) -> Result<(), NicError> {
-    for (DesiredNic { plane, link, .. }, steps) in desired.iter_mut().zip(plans) {
-        link.index = state.link(&link.name).map_or(0, |present| present.index);
-        for step in steps {
-            let back = kernel.apply(link, step).map_err(|error| explain(&plane.name, link, step, &error))?;
-            rollback.extend(back.map(|back| (plane.name.as_str(), link.clone(), back)));
+    let mut take_steps = |desired: &mut [DesiredNic<'a>], creating: bool| {
+        for (DesiredNic { plane, link, .. }, steps) in desired.iter_mut().zip(plans) {
+            for step in steps.iter().filter(|step| (**step == Step::CreateLink) == creating) {
+                let back = kernel.apply(link, step).map_err(|error| explain(&plane.name, link, step, &error))?;
+                rollback.extend(back.map(|back| (plane.name.as_str(), link.clone(), back)));
+            }
         }
+        Ok::<_, NicError>(())
+    };
+    desired.iter_mut().for_each(|nic| nic.link.index = state.link(&nic.link.name).map_or(0, |present| present.index));
+    take_steps(desired, true)?;
+    // A NIC that works is left to `filter::isolate`, so a kernel that cannot filter keeps no running pod from repair.
+    if plans.iter().flatten().any(|step| matches!(step, Step::SetUp(true) | Step::AddAddress(_))) {
+        let mut nics = filter::made_nics(state);
+        for nic in desired.iter().filter(|nic| nic.link.ours) {
+            nics.retain(|present| present.link.index != nic.link.index);
+            nics.push(MadeNic { link: nic.link.clone(), ips: nic.ips().collect() });
+        }
+        isolate(&nics)?;
     }
+    take_steps(desired, false)?;
     desired.iter().flat_map(DesiredNic::ips).filter(|ip| ip.is_ipv6()).try_for_each(|ip| kernel.settle(ip))
+}
+
+fn remove_unused(filter: &mut Connection, kernel: &mut Kernel) -> Result<(), NicError> {
+    if NetnsState::of_links(&mut kernel.pod)?.links.iter().any(|link| link.ours) { Ok(()) } else { filter.remove() }
 }
 
 /// Takes every step, whatever became of the ones before it. What is gone already counts as removed.

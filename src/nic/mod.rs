@@ -2,7 +2,8 @@
 //!
 //! A wait goes [`open_planes`], [`Sandbox::open`], [`configure`], then [`check_group`] and [`probe`] once the peers
 //! have recorded their NICs, and [`unconfigure`] on a duplicate address. While the pod runs, [`NetlinkMonitor`] says
-//! when to [`inspect`] and [`restore`] them. Nothing here keeps state: the kernel holds it all.
+//! when to [`inspect`] and [`restore`] them. [`isolate`] and [`admit`] keep up the filter between namespaces.
+//! Nothing here keeps state: the kernel holds it all.
 //!
 //! Every call into the kernel runs on a throwaway thread, so none blocks the runtime. The network namespace of the
 //! thread that calls counts as the node's, and is never changed.
@@ -13,6 +14,7 @@ mod configure;
 mod derive;
 mod echo;
 mod error;
+mod filter;
 mod frames;
 mod group;
 mod monitor;
@@ -35,6 +37,7 @@ use crate::config::{Config, Plane};
 pub use configure::{configure, find_parent, unconfigure};
 pub use derive::{Derived, derive};
 pub use error::{Fault, NicError};
+pub use filter::{Isolated, PeerAddresses, admit, can_isolate, isolate, needs_peers};
 pub use group::check_group;
 pub use monitor::{NetlinkMonitor, NetnsId};
 pub use probe::probe;

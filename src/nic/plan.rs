@@ -148,7 +148,11 @@ fn link_steps(state: &NetnsState, nic: &DesiredNic, present: Option<&Link>) -> R
     steps.extend(shared_subnet);
     // A router on the plane must not become the pod's default route. The probes look for duplicates.
     steps.extend([sysctl("ipv6", "accept_ra", 0), sysctl("ipv6", "accept_dad", 0)]);
-    steps.extend(nic.ips().any(|ip| ip.is_ipv6()).then_some(sysctl("ipv6", "disable_ipv6", 0)));
+    if nic.ips().any(|ip| ip.is_ipv6()) {
+        // The filter knows the link-local address only if the kernel makes it from the MAC.
+        steps.extend(nic.plane.is_isolated().then_some(sysctl("ipv6", "addr_gen_mode", 0)));
+        steps.push(sysctl("ipv6", "disable_ipv6", 0));
+    }
     if nic.plane.mode == PlaneMode::Ipvlan || nic.plane.is_claimed() {
         // Hosts and switches may remember the address on another node, so announce it. For IPv4 that happens as the link comes up.
         steps.extend([sysctl("ipv4", "arp_notify", 1), sysctl("ipv6", "ndisc_notify", 1)]);

@@ -17,6 +17,8 @@ use super::{Fault, Nic, NicError, PodNics, Sandbox};
 
 /// How long each round waits for its answers, in milliseconds.
 const ROUNDS: [u64; 8] = [20, 30, 50, 100, 200, 200, 200, 200];
+/// How soon an echo of the first round is repeated. The peer's filter may hear of this pod a moment after the echo.
+const EARLY_REPEAT: Duration = Duration::from_millis(2);
 /// How long to listen for a second holder of an address, when all else is well.
 const LISTEN: Duration = Duration::from_millis(5);
 /// In how many rounds a lasting fault must show. Loss, or a NIC that is just going away, must not fail a job.
@@ -99,6 +101,7 @@ fn run(probes: &mut [Probe]) -> Result<(), NicError> {
     for (round, wait) in ROUNDS.into_iter().enumerate() {
         probes.iter_mut().for_each(|probe| probe.send(round));
         let sent = Instant::now();
+        let mut repeat = if round == 0 { EARLY_REPEAT } else { Duration::MAX };
         loop {
             // The clock is read first, so that answers which came while this thread was held up still count.
             let waited = sent.elapsed();
@@ -110,7 +113,11 @@ fn run(probes: &mut [Probe]) -> Result<(), NicError> {
                 }
                 break;
             };
-            receive(probes, round, left + Duration::from_millis(1));
+            if waited >= repeat {
+                probes.iter_mut().for_each(|probe| probe.send_echoes(round));
+                repeat = waited + EARLY_REPEAT;
+            }
+            receive(probes, round, left.min(repeat - waited) + Duration::from_millis(1));
         }
     }
     // A fault that will last says more than one that may pass.
@@ -158,6 +165,10 @@ impl Probe {
         if let Some(neighbors) = &self.neighbors {
             self.endpoints().for_each(|endpoint| neighbors.solicit(endpoint.ip));
         }
+        self.send_echoes(round);
+    }
+
+    fn send_echoes(&mut self, round: usize) {
         for echo in self.echoes.iter_mut().filter(|echo| !echo.full_answered) {
             echo.send(self.spec.nic.mtu);
             if round > 0 {

@@ -73,8 +73,9 @@ pub async fn restore(
     (plane, nic): (&str, &Nic),
 ) -> Result<(), NicError> {
     let names = [plane.to_owned()];
-    let mut planes: Vec<_> = open_planes(config, &pod.namespace, &names)?.into_iter().cloned().collect();
-    for plane in planes.iter_mut().filter(|plane| plane.mode.is_made()) {
+    open_planes(config, &pod.namespace, &names)?;
+    let mut as_recorded = config.clone();
+    for plane in as_recorded.planes.iter_mut().filter(|it| it.name == plane && it.mode.is_made()) {
         let derived = derive(config, plane, cluster, pod)?;
         let same = plane.interface_name() == nic.interface
             && derived.addresses.iter().map(|net| net.addr()).eq(nic.ips.iter().copied())
@@ -85,8 +86,7 @@ pub async fn restore(
         }
         plane.mtu = Some(nic.mtu);
     }
-    let config = Config { pod_cidrs: config.pod_cidrs.clone(), planes, ..Config::default() };
-    configure(sandbox, &config, cluster, pod, &names).await.map(drop)
+    configure(sandbox, &as_recorded, cluster, pod, &names).await.map(drop)
 }
 
 fn problem(state: &NetnsState, nic: &Nic, routed: bool) -> Option<NicProblem> {

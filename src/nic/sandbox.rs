@@ -72,11 +72,19 @@ impl Sandbox {
         &self,
         work: impl FnOnce(&Self) -> Result<T, NicError> + Send + 'static,
     ) -> Result<T, NicError> {
+        self.run_locked_then_drop(|sandbox, _: &mut ()| work(sandbox)).await
+    }
+
+    /// The same, with the argument of [`off_thread_then_drop`].
+    pub(super) async fn run_locked_then_drop<T: Send + 'static, Slow: Default>(
+        &self,
+        work: impl FnOnce(&Self, &mut Slow) -> Result<T, NicError> + Send + 'static,
+    ) -> Result<T, NicError> {
         let lock = lock(self.0.netns.inode()).await;
         let sandbox = self.clone();
-        off_thread(move || {
+        off_thread_then_drop(move |slow| {
             let _lock = lock;
-            work(&sandbox)
+            work(&sandbox, slow)
         })
         .await
     }

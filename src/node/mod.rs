@@ -11,5 +11,6 @@ mod pods;
 mod reboot;
 pub mod record;
 mod sandbox;
+pub mod tenants;
 
 pub use pods::{LocalPods, Records};

@@ -21,6 +21,7 @@ use crate::node::LocalPods;
 use crate::node::claims::NodeClaims;
 use crate::node::events::EventRecorder;
 use crate::node::record::PodRecord;
+use crate::node::tenants::Tenants;
 
 /// How long a Service may be missing. Controllers and `kubectl apply` can make it just after the pod.
 const SERVICE_GRACE: Duration = Duration::from_secs(10);
@@ -39,6 +40,7 @@ pub struct Peers {
     pub(super) events: EventRecorder,
     pub(super) groups: Groups,
     pub(super) claims: NodeClaims,
+    pub(super) tenants: Tenants,
     config: watch::Receiver<Arc<Config>>,
 }
 
@@ -61,8 +63,10 @@ impl Peers {
         config: watch::Receiver<Arc<Config>>,
         pods: LocalPods,
         claims: NodeClaims,
+        tenants: Tenants,
     ) -> Self {
-        let peers = Self { cluster: events.cluster.clone(), events, config, pods, claims, groups: Groups::default() };
+        let peers =
+            Self { cluster: events.cluster.clone(), events, config, pods, claims, tenants, groups: Groups::default() };
         let (mut snapshots, groups) = (peers.pods.subscribe(), peers.groups.clone());
         tokio::spawn(async move {
             while snapshots.changed().await.is_ok() {

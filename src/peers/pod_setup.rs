@@ -15,6 +15,7 @@ use crate::cluster::pods::Pod;
 use crate::nic::{self, Fault, NicError, Nics, Sandbox};
 use crate::node::claims::{Search, member_of};
 use crate::node::record::{self, PodRecord};
+use crate::node::tenants::Tenant;
 use crate::sys::process::Process;
 
 /// How long a written record may take to come back through the watch before it is written again.
@@ -65,6 +66,8 @@ impl PodSetup {
     async fn configure_and_record(&mut self, call: &mut Call) -> Result<(), CallError> {
         loop {
             let pod = call.pod()?;
+            // The API server lists the namespace while the NICs are made.
+            let tenant = self.watch_tenant(&call.peers, &pod);
             let describe = |nics: Nics| {
                 |record: &mut PodRecord| {
                     record.planes.extend(nics);
@@ -74,7 +77,11 @@ impl PodSetup {
             };
             let recorded =
                 match configure(call, &pod, (&self.process, &self.sandbox), &self.planes, &mut self.search).await? {
-                    Ok(nics) => write(call, pod, &self.sandbox, describe(nics)).await,
+                    Ok(nics) => {
+                        let written = write(call, pod.clone(), &self.sandbox, describe(nics));
+                        let (record, admitted) = tokio::join!(written, self.admit(&call.peers, &pod, tenant));
+                        admitted.and(record)
+                    }
                     Err(reason) => Err(reason),
                 };
             match recorded {
@@ -85,6 +92,21 @@ impl PodSetup {
                 Err(reason) => call.pause(reason).await,
             }
         }
+    }
+
+    /// The watch of the pod's namespace, if its filter needs one.
+    fn watch_tenant(&self, peers: &Peers, pod: &Pod) -> Option<Arc<Tenant>> {
+        let config = peers.config();
+        let planes = nic::open_planes(&config, &pod.namespace, &self.planes).ok()?;
+        nic::needs_peers(&config, &pod.namespace, &planes).then(|| peers.tenants.watch(&pod.namespace))
+    }
+
+    /// Opens the pod's filter to the pods of its namespace.
+    async fn admit(&self, peers: &Peers, pod: &Pod, tenant: Option<Arc<Tenant>>) -> Result<(), String> {
+        let Some(tenant) = tenant else { return Ok(()) };
+        let filter = peers.tenants.follow(pod, &self.sandbox);
+        tenant.listed().await?;
+        filter.restore(&self.sandbox).await.map_err(|error| error.to_string())
     }
 
     /// Configures and records the planes again if the pod has lost its record, or got another address.

@@ -1,13 +1,11 @@
 //! The seal: a filter that keeps a cut-off node's workloads from being heard (rules 12 to 14).
 //!
-//! `links` finds the NICs, `rules` says what may leave them, and `nftables` tells the kernel. `redirects`, `devices`
-//! and `storage` look for other ways out. All of it works on the calling thread's network namespace, and reads only
-//! files that are in memory.
+//! `links` finds the NICs, and `rules` says what may leave them. `redirects`, `devices` and `storage` look for other
+//! ways out. All of it works on the calling thread's network namespace, and reads only files that are in memory.
 
 mod devices;
 mod links;
 mod mounts;
-mod nftables;
 mod redirects;
 mod rules;
 mod storage;
@@ -17,21 +15,20 @@ use std::io;
 use std::sync::Mutex;
 
 use nix::errno::Errno;
-use nix::libc::RTMGRP_LINK;
+use nix::libc::{NFPROTO_INET, NFPROTO_NETDEV, RTMGRP_LINK};
 use nix::sys::socket::SockProtocol;
 
 use self::links::Links;
-use self::nftables::{Chain, Nftables, Tables};
 use crate::protocol::seal::SealAllow;
 use crate::sys::host::Host;
 use crate::sys::netlink::Netlink;
+use crate::sys::nftables::{Chain, Nftables, Table};
 use crate::sys::pass::Pass;
 
 /// The rules stand twice, because nothing but its owner's end removes an owned table, and that leaves the other.
-const SEAL: [Tables; 2] =
-    [Tables { name: "belay-seal", owned: false }, Tables { name: "belay-seal-owned", owned: true }];
+const SEAL: [[Table; 2]; 2] = [tables("belay-seal", false), tables("belay-seal-owned", true)];
 /// Under another name, because the keeper may own the real one just then.
-const TRIAL: [Tables; 1] = [Tables { name: "belay-seal-trial", owned: true }];
+const TRIAL: [Table; 2] = tables("belay-seal-trial", true);
 /// How often a step is tried while links come and go under it.
 const ATTEMPTS: usize = 10;
 const RESTLESS: &str = "its NICs keep changing";
@@ -83,7 +80,7 @@ impl Seal {
         self.installed = None;
         match opened(&mut self.nftables) {
             Err(error) if error.raw_os_error() == Some(Errno::EPROTONOSUPPORT as i32) => Ok(()),
-            nftables => nftables?.remove(&SEAL),
+            nftables => nftables?.remove(SEAL.as_flattened()),
         }
     }
 
@@ -122,7 +119,7 @@ impl Seal {
             }
             None => Netlink::open(SockProtocol::NetlinkRoute, RTMGRP_LINK as u32)?,
         };
-        nftables.replace(&SEAL, &chains)?;
+        nftables.replace(SEAL.as_flattened(), &[], &chains)?;
         // Not read again, since that would hide a change that somebody made just after this one.
         let generation = generation.wrapping_add(1);
         let contents = unowned_contents(nftables).filter(|_| nftables.generation().ok() == Some(generation));
@@ -137,6 +134,10 @@ pub fn survey(host: &Host, pass: Pass, allows: &[SealAllow]) -> Result<(), Strin
     find_other_ways(host, &scan(host)?)?;
     try_out(host, pass, allows)?;
     check_pass(pass)
+}
+
+const fn tables(name: &'static str, owned: bool) -> [Table; 2] {
+    [Table { family: NFPROTO_NETDEV, name, owned }, Table { family: NFPROTO_INET, name, owned }]
 }
 
 /// Without the pass, a sealed node could never learn that the network is back.
@@ -155,7 +156,9 @@ fn try_out(host: &Host, pass: Pass, allows: &[SealAllow]) -> Result<(), String> 
     }
     for _ in 0..ATTEMPTS {
         let links = scan(host)?;
-        match Nftables::open().and_then(|mut nftables| nftables.try_out(&TRIAL, &rules::chains(&links, pass, allows))) {
+        match Nftables::open()
+            .and_then(|mut nftables| nftables.try_out(&TRIAL, &[], &rules::chains(&links, pass, allows)))
+        {
             Ok(()) => {
                 *PASSED.lock().unwrap() = Some(allows.into());
                 return Ok(());
@@ -186,7 +189,7 @@ fn find_other_ways(host: &Host, links: &Links) -> Result<(), String> {
 }
 
 fn unowned_contents(nftables: &mut Nftables) -> Option<Vec<u8>> {
-    nftables.contents(&SEAL[..1]).ok()
+    nftables.contents(&SEAL[0]).ok()
 }
 
 fn opened(slot: &mut Option<Nftables>) -> io::Result<&mut Nftables> {

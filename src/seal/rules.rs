@@ -9,8 +9,8 @@ use ipnet::IpNet;
 use nix::libc::{ETH_P_ARP, ETH_P_IP, ETH_P_IPV6, IPPROTO_ICMPV6, IPPROTO_TCP, IPPROTO_UDP};
 
 use super::links::Links;
-use super::nftables::{Chain, Field, Hook, Rule, Test, Verdict};
 use crate::protocol::seal::SealAllow;
+use crate::sys::nftables::{Chain, Field, Hook, Ip, Rule, Test, Verdict};
 use crate::sys::pass::Pass;
 
 /// The chain that each NIC's hook goes to.
@@ -25,41 +25,30 @@ const NEIGHBOUR_SOLICITATION: u8 = 135;
 const NEIGHBOUR_ADVERTISEMENT: u8 = 136;
 const MLD_REPORTS: [u8; 2] = [131, 143];
 
-#[derive(Clone, Copy)]
-enum Ip {
-    V4,
-    V6,
-}
-
 /// Every chain of the seal. One comes before those that go to it.
 pub fn chains(links: &Links, pass: Pass, allows: &[SealAllow]) -> Vec<Chain> {
     let own = &links.own_addresses;
     // Told of each drop, TCP would end a connection within seconds. Loss, as in any outage, it bears for minutes.
     let mut chains = vec![
-        chain(HOST_SOCKETS, None, host_sockets(allows), Verdict::Lose),
-        chain(DISCOVERY, None, discovery(own), Verdict::Lose),
-        chain(SEAL, None, seal(pass, own), Verdict::Lose),
+        Chain::new(HOST_SOCKETS, None, host_sockets(allows), Verdict::Lose),
+        Chain::new(DISCOVERY, None, discovery(own), Verdict::Lose),
+        Chain::new(SEAL, None, seal(pass, own), Verdict::Lose),
     ];
     for nic in links.nics() {
         let (name, hook) = (format!("link-{}", nic.index), Hook::Egress(nic.name.clone()));
-        chains.push(chain(&name, Some(hook), Vec::new(), Verdict::Goto(SEAL)));
+        chains.push(Chain::new(&name, Some(hook), Vec::new(), Verdict::Goto(SEAL.into())));
     }
     // A link that appears has no hook until the next scan, so nothing is routed to it until then.
     let known = links.all.iter().map(|link| accept([Test::Is(Field::OutLink, link.index.to_ne_bytes().into())]));
-    chains.push(chain("known-links", Some(Hook::Postrouting), known.collect(), Verdict::Drop));
+    chains.push(Chain::new("known-links", Some(Hook::Postrouting), known.collect(), Verdict::Drop));
     chains
-}
-
-fn chain(name: &str, hook: Option<Hook>, mut rules: Vec<Rule>, otherwise: Verdict) -> Chain {
-    rules.push(Rule { tests: Vec::new(), verdict: otherwise });
-    Chain { name: name.into(), hook, rules }
 }
 
 /// The later rules are for the kernel's own frames. A pod's raw socket can imitate those, so they leave no room for data.
 fn seal(pass: Pass, own: &[IpAddr]) -> Vec<Rule> {
     let mut rules = vec![
         accept([Test::Is(Field::SocketGroup, pass.gid().to_ne_bytes().into())]),
-        Rule { tests: vec![Test::Exists(Field::SocketGroup)], verdict: Verdict::Goto(HOST_SOCKETS) },
+        Rule { tests: vec![Test::Exists(Field::SocketGroup)], verdict: Verdict::Goto(HOST_SOCKETS.into()) },
     ];
     rules.extend(lacp_and_stp());
     rules.extend(own.iter().map(|address| match address {
@@ -74,7 +63,7 @@ fn seal(pass: Pass, own: &[IpAddr]) -> Vec<Rule> {
             // The kernel gives these no flow label.
             let unlabelled = Test::Is(Field::Network(2), vec![0, 0]);
             let source = Test::Is(Field::Network(8), address.octets().into());
-            Rule { tests: vec![protocol(ETH_P_IPV6), unlabelled, source], verdict: Verdict::Goto(DISCOVERY) }
+            Rule { tests: vec![protocol(ETH_P_IPV6), unlabelled, source], verdict: Verdict::Goto(DISCOVERY.into()) }
         }
     }));
     rules
@@ -173,5 +162,5 @@ fn protocol(ether_type: i32) -> Test {
 }
 
 fn accept(tests: impl IntoIterator<Item = Test>) -> Rule {
-    Rule { tests: tests.into_iter().collect(), verdict: Verdict::Accept }
+    Rule::new(tests, Verdict::Accept)
 }

@@ -7,6 +7,7 @@ pub mod host;
 pub mod machine;
 pub mod netlink;
 pub mod netns;
+pub(crate) mod nftables;
 pub mod pass;
 pub mod priority;
 pub mod process;

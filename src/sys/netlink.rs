@@ -139,16 +139,20 @@ impl<'a> Attributes<'a> {
 
     /// The value of the first one of this kind.
     pub fn get(self, wanted: u16) -> Option<&'a [u8]> {
+        self.all(wanted).next()
+    }
+
+    /// The value of each one of this kind.
+    pub fn all(self, wanted: u16) -> impl Iterator<Item = &'a [u8]> {
         let mut rest = self.0;
-        loop {
+        let each = std::iter::from_fn(move || {
             let [a, b, c, d] = *rest.first_chunk()?;
             let (length, kind) = (usize::from(u16::from_ne_bytes([a, b])), u16::from_ne_bytes([c, d]));
             let value = rest.get(4..length)?;
-            if i32::from(kind) & libc::NLA_TYPE_MASK == i32::from(wanted) {
-                return Some(value);
-            }
-            rest = rest.get(length.next_multiple_of(4)..)?;
-        }
+            rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
+            Some((i32::from(kind) & libc::NLA_TYPE_MASK, value))
+        });
+        each.filter(move |(kind, _)| *kind == i32::from(wanted)).map(|(_, value)| value)
     }
 
     /// The attributes inside one.

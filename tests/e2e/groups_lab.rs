@@ -2,7 +2,7 @@
 
 use lab::Spec;
 
-const CONFIG: &str = r#"
+pub const CONFIG: &str = r#"
 podCIDRs: [10.244.0.0/16]
 planes:
   - {name: data, mode: macvlan, parent: eth1, subnet: 172.20.0.0/16, namespaces: ["*"]}

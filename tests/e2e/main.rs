@@ -32,6 +32,7 @@ mod restarts;
 mod run;
 mod socket;
 mod systemd;
+mod tenants;
 mod tooling;
 mod waiting;
 mod workload;

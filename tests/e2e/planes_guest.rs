@@ -6,6 +6,9 @@
 #[allow(dead_code)]
 #[path = "../nic/net.rs"]
 mod net;
+#[allow(dead_code)]
+#[path = "../nic/tenancy.rs"]
+mod tenancy;
 
 use std::path::Path;
 
@@ -21,26 +24,42 @@ const IPVLAN: &str = "name: data, mode: ipvlan, parent: eth1, subnet: [172.20.0.
 #[test]
 fn ipvlan_and_vlan_bond_and_pci_parents_work_on_a_distribution_kernel() {
     if Path::new(IN_GUEST).exists() {
+        a_kernel_that_cannot_filter_serves_only_planes_without_isolation();
         ipvlan_pods_talk_and_a_moved_address_is_announced();
+        tenancy::namespaces_are_apart_and_other_hosts_are_reachable("ipvlan");
+        tenancy::a_pod_sends_only_as_itself("ipvlan");
         a_vlan_is_found_on_its_parent_and_tags_the_traffic();
         return a_pci_address_finds_its_nic_or_that_nics_bond();
     }
     let lab = Lab::share(spec());
     let program = std::env::current_exe().unwrap();
-    let guest = GuestSpec::default().file(IN_GUEST, "").program(program.to_str().unwrap());
-    let modules = ["veth", "bridge", "macvlan", "ipvlan", "8021q", "bonding max_bonds=0"];
+    let guest = GuestSpec::default().file(IN_GUEST, "").program(program.to_str().unwrap()).module("nf_tables");
+    let modules = ["veth", "bridge", "macvlan", "ipvlan", "8021q", "bonding max_bonds=0", "crc32c_generic"];
     let guest = lab.boot_guest(&modules.into_iter().fold(guest, GuestSpec::load));
 
+    // Until the test loads nf_tables, the kernel has no way to.
+    guest.sh("echo >/proc/sys/kernel/modprobe").ok();
     guest.sh("ip link add link eth1 name storage up type vlan id 100").ok();
     let pci = guest.sh("basename $(realpath /sys/class/net/eth1/device/..)").ok();
     let plane = format!("{{name: data, mode: ipvlan, parent: '{pci}', vlan: 100, subnet: 172.20.0.0/16}}");
     guest.write("/etc/belay/config.yaml", &format!("podCIDRs: 10.244.0.0/16\nplanes: [{plane}]"));
     let report = guest.sh("/belay check").stdout;
     assert!(report.contains("here on storage with MTU 1500"), "{report}");
+    assert!(report.contains("set `isolation: none` on the plane"), "{report}");
 
     let this_test = std::thread::current().name().unwrap().to_owned();
     let report = guest.sh(&format!("{} --exact {this_test}", program.file_name().unwrap().display())).ok();
     assert!(report.contains("1 passed"), "{report}");
+}
+
+fn a_kernel_that_cannot_filter_serves_only_planes_without_isolation() {
+    let switch = Switch::new();
+    let [mut a, mut b] = switch.two_pods(&["eth1"]);
+    a.refuses(&config(&[IPVLAN]), Fault::Kernel, &["Linux 5.16", "set `isolation: none` on the plane"]);
+    configure_all([&mut a, &mut b], &config(&[format!("{IPVLAN}, isolation: none")]));
+    exchange(&a.ns, &b.ns, "172.20.2.2");
+    a.ns.run(std::process::Command::new("modprobe").arg("nf_tables"), "");
+    a.node.block_on(belay::nic::can_isolate()).unwrap();
 }
 
 fn ipvlan_pods_talk_and_a_moved_address_is_announced() {

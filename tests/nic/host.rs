@@ -10,7 +10,14 @@ fn configure(node: &Ns, plane: &str) -> Result<Nics, NicError> {
     let config = config(&[plane]);
     node.block_on(async {
         let sandbox = Sandbox::open(node.pid()).await?;
-        nic::configure(&sandbox, &config, "cluster", &nic::PodInfo::default(), &names(&config)).await
+        nic::configure(
+            &sandbox,
+            &config,
+            "cluster",
+            &nic::PodInfo { namespace: "team".into(), ..Default::default() },
+            &names(&config),
+        )
+        .await
     })
 }
 

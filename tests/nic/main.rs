@@ -13,3 +13,5 @@ mod repair;
 mod routing;
 mod seal;
 mod seal_gaps;
+mod tenancy;
+mod tenants;

@@ -205,9 +205,9 @@ impl Pod {
     }
 }
 
-/// A config with the given planes, each the inside of a YAML flow map, and open to all.
+/// A config with the given planes, each the inside of a YAML flow map, and open to the pods' namespace.
 pub fn config(planes: &[impl AsRef<str>]) -> Config {
-    let planes: String = planes.iter().map(|plane| format!("- {{{}, namespaces: '*'}}\n", plane.as_ref())).collect();
+    let planes: String = planes.iter().map(|plane| format!("- {{{}, namespaces: team}}\n", plane.as_ref())).collect();
     Config::parse(format!("podCIDRs: [10.244.0.0/16]\nplanes:\n{planes}").as_bytes()).unwrap()
 }
 

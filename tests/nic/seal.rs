@@ -18,6 +18,7 @@ use socket2::{Domain, Socket, Type};
 use tempfile::TempDir;
 
 use crate::net::{Ns, Switch, eventually, exchange};
+use crate::tenancy::set_qdisc_bypass;
 
 const WITNESS: [&str; 2] = ["10.0.0.2:9", "[fd00::2]:9"];
 const BROADCAST: [u8; 6] = [0xff; 6];
@@ -272,7 +273,7 @@ fn raw_frames_do_not_get_out_whatever_they_pretend_to_be() {
             for ((to, ether_type, body, what), bypass) in forgeries.iter().flat_map(|it| [(it, false), (it, true)]) {
                 let socket = raw_socket(ns, link, *ether_type);
                 if bypass {
-                    bypass_qdisc(&socket);
+                    set_qdisc_bypass(&socket, true);
                 }
                 socket.set_mark(site.pass.gid()).unwrap();
                 let _ = socket.send(&frame(*to, *ether_type, body, &format!("{who} {what} {bypass}")));
@@ -286,17 +287,6 @@ fn raw_frames_do_not_get_out_whatever_they_pretend_to_be() {
     eventually(|| all_forge(&site).len() == forgeries.len() * 4 + 2);
     site.hold(&[]).unwrap();
     assert_eq!(all_forge(&site), words([]));
-}
-
-#[allow(unsafe_code)]
-fn bypass_qdisc(socket: &Socket) {
-    const PACKET_QDISC_BYPASS: i32 = 20;
-    let (socket, on) = (std::os::fd::AsRawFd::as_raw_fd(socket), 1i32);
-    // SAFETY: the kernel reads the four bytes of `on`.
-    assert_eq!(
-        unsafe { libc::setsockopt(socket, libc::SOL_PACKET, PACKET_QDISC_BYPASS, (&raw const on).cast(), 4) },
-        0
-    );
 }
 
 #[test]

@@ -18,6 +18,7 @@ use crate::node::claims::NodeClaims;
 use crate::node::events::EventRecorder;
 use crate::node::links::Links;
 use crate::node::record::PodRecord;
+use crate::node::tenants::Tenants;
 
 /// Pods that are checked at one time. Each takes a thread.
 const CONCURRENT_CHECKS: usize = 8;
@@ -54,13 +55,14 @@ pub async fn run(
     config: watch::Receiver<Arc<Config>>,
     local: LocalPods,
     claims: NodeClaims,
+    tenants: Tenants,
     links: watch::Receiver<Option<Links>>,
     observer: impl NicObserver,
 ) {
     let (kernel, changes) = (Semaphore::new(CONCURRENT_CHECKS), broadcast::Sender::new(64));
     let mut snapshots = local.subscribe();
     let (cluster, records) = (events.cluster.clone(), local.records.clone());
-    let shared = Arc::new(NodeResources { cluster, events, config, records, claims, links, changes, kernel });
+    let shared = Arc::new(NodeResources { cluster, events, config, records, claims, tenants, links, changes, kernel });
     // A reconciler ends when its sender is dropped, and the relay when its set is.
     let mut running = BTreeMap::<String, watch::Sender<Arc<Pod>>>::new();
     let mut relays = JoinSet::new();

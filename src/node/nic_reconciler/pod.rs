@@ -13,13 +13,14 @@ use super::{NicObserver, NicStatus};
 use crate::cluster::Cluster;
 use crate::cluster::pods::Pod;
 use crate::config::Config;
-use crate::nic::{self, NetnsId, Nic, NicProblem, Sandbox};
+use crate::nic::{self, NetnsId, Nic, NicError, NicProblem, Sandbox};
 use crate::node::Records;
 use crate::node::claims::NodeClaims;
 use crate::node::events::EventRecorder;
 use crate::node::links::Links;
 use crate::node::record::PodRecord;
 use crate::node::sandbox;
+use crate::node::tenants::Tenants;
 
 /// The pause after a round. It doubles while rounds follow each other closely, as they do for a pod with `NET_ADMIN`
 /// that keeps changing its routes, but leaves room to report a lost carrier within a second.
@@ -28,7 +29,7 @@ const INTERVAL: std::ops::Range<Duration> = Duration::from_millis(20)..Duration:
 const RETRY: Duration = Duration::from_secs(1);
 /// The checks in a row that must fail before the observer hears of it. One may be the agent's own passing trouble.
 const FAILURE_THRESHOLD: u32 = 3;
-/// How often a pod is looked at though nothing was heard. The kernel announces no change to the ARP settings.
+/// How often a pod is looked at though nothing was heard. Nothing announces a change to the ARP settings or the filter.
 const RESYNC: Duration = Duration::from_secs(60);
 /// The most Events about one pod in that time.
 const MAX_EVENTS: usize = 8;
@@ -40,6 +41,7 @@ pub struct NodeResources {
     pub config: watch::Receiver<Arc<Config>>,
     pub records: Records,
     pub claims: NodeClaims,
+    pub tenants: Tenants,
     pub links: watch::Receiver<Option<Links>>,
     pub changes: broadcast::Sender<NetnsId>,
     /// Limits how many pods are checked at one time.
@@ -56,6 +58,8 @@ pub struct PodReconciler {
     pid: Option<u32>,
     netns: Option<NetnsId>,
     failed_repairs: BTreeMap<String, FailedRepair>,
+    /// Why the filter could not be put right last time.
+    filter_error: Option<NicError>,
     /// When each recent Event was recorded.
     event_times: Vec<Instant>,
 }
@@ -80,6 +84,7 @@ impl PodReconciler {
             pid: None,
             netns: None,
             failed_repairs: BTreeMap::new(),
+            filter_error: None,
             event_times: Vec::new(),
         }
     }
@@ -96,6 +101,7 @@ impl PodReconciler {
             }
             let settled =
                 !(1..FAILURE_THRESHOLD).contains(&failures) && observer.observe(&pod, &status).await && failures == 0;
+            let settled = settled && !self.filter_error.as_ref().is_some_and(NicError::is_retryable);
             let ended = Instant::now();
             let retries = self.failed_repairs.values().map(|failed| failed.until).filter(|until| *until > ended);
             let due = retries.fold(ended + if settled { RESYNC } else { RETRY }, Instant::min);
@@ -139,6 +145,7 @@ impl PodReconciler {
         for (plane, nic) in nics.iter().filter(|_| !sandbox.is_host()) {
             self.repair(pod, &sandbox, (plane, nic), before.get(plane).copied()).await;
         }
+        self.isolate(pod, &sandbox).await;
         let after = if before.values().all(|problem| *problem == NicProblem::NoCarrier) {
             before.clone()
         } else {
@@ -185,6 +192,33 @@ impl PodReconciler {
                 }
                 self.failed_repairs
                     .insert(plane.into(), FailedRepair { problem, cause, pause, until: Instant::now() + pause });
+            }
+        }
+    }
+
+    /// A pod that cannot get its filter keeps its NICs, which work.
+    async fn isolate(&mut self, pod: &Pod, sandbox: &Sandbox) {
+        let (tenants, config) = (self.shared.tenants.clone(), self.config.borrow().clone());
+        let isolate = async {
+            let isolated = nic::isolate(sandbox, &config, &pod.namespace).await?;
+            match isolated.needs_peers {
+                true => tenants.follow(pod, sandbox).restore(sandbox).await?,
+                false => tenants.forget(pod),
+            }
+            Ok::<_, NicError>(isolated)
+        };
+        match isolate.await {
+            Ok(isolated) => {
+                self.filter_error = None;
+                if isolated.was_missing {
+                    let message = "the pod had no filter to keep other namespaces out; it has one now";
+                    self.record_event(pod, "Isolated", message.into());
+                }
+            }
+            Err(error) if self.filter_error.as_ref() == Some(&error) => {}
+            Err(error) => {
+                self.record_event(pod, "NotIsolated", error.to_string());
+                self.filter_error = Some(error);
             }
         }
     }

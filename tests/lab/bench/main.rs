@@ -21,6 +21,7 @@ mod fleet;
 mod gate;
 mod group;
 mod idle;
+mod isolation;
 mod nics;
 mod power;
 mod recovery;
@@ -75,6 +76,8 @@ enum Part {
     Barrier,
     /// Configuring NICs, beside the CNI plugins
     Nics,
+    /// TCP throughput and the setup of NICs, with and without the filter between namespaces
+    Isolation,
     /// Installing and checking the seal on a node with 110 pods
     Seal,
     /// From a change of carrier to the pod's readiness
@@ -102,6 +105,7 @@ fn main() {
             Part::Restart => restart::run(&args.agents, runs.min(3)),
             Part::Barrier => barrier::run(runs),
             Part::Nics => nics::run(runs * 3),
+            Part::Isolation => isolation::run(runs),
             Part::Seal => seal::run(args.runs.saturating_mul(4)),
             Part::Gate => gate::run(runs * 2),
             Part::Idle => idle::run(),

@@ -55,6 +55,7 @@ test-long: image ## Run the slow end-to-end tests that `test` leaves out, such a
 	@scripts/tools lab >/dev/null
 	@scripts/tools power >/dev/null
 	@scripts/tools pytorch >/dev/null
+	@scripts/tools rdma >/dev/null
 	@scripts/previous-release >/dev/null
 	$(E2E) --ignored
 

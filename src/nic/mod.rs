@@ -23,6 +23,7 @@ mod observe;
 mod parent;
 mod plan;
 mod probe;
+mod rdma;
 mod remove;
 mod repair;
 mod sandbox;
@@ -41,6 +42,7 @@ pub use filter::{Isolated, PeerAddresses, admit, can_isolate, isolate, needs_pee
 pub use group::check_group;
 pub use monitor::{NetlinkMonitor, NetnsId};
 pub use probe::probe;
+pub use rdma::{Rdma, with_rdma};
 pub use remove::remove_claimed;
 pub use repair::{NicProblem, inspect, restore};
 pub use sandbox::Sandbox;
@@ -60,6 +62,9 @@ pub struct Nic {
     pub mac: String,
     /// Its MTU.
     pub mtu: u32,
+    /// Its RDMA device, if it has one that the pod can use. [`with_rdma`] fills this in.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rdma: Option<Rdma>,
 }
 
 /// A pod's NICs, by the name of their plane.

@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use ipnet::IpNet;
 use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope};
 use netlink_packet_route::link::{LinkAttribute, LinkExtentMask, LinkFlags, LinkHeader, LinkMessage};
+use netlink_packet_route::neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage};
 use netlink_packet_route::route::{RouteAddress, RouteAttribute, RouteMessage, RouteProtocol, RouteType};
 use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleMessage};
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Request};
@@ -149,8 +150,26 @@ impl Link {
     }
 
     pub fn record(&self, ips: impl IntoIterator<Item = IpAddr>) -> Nic {
-        Nic { interface: self.name.clone(), ips: ips.into_iter().collect(), mac: mac_text(&self.mac), mtu: self.mtu }
+        Nic {
+            interface: self.name.clone(),
+            ips: ips.into_iter().collect(),
+            mac: mac_text(&self.mac),
+            mtu: self.mtu,
+            rdma: None,
+        }
     }
+}
+
+/// Whether the kernel is known to have no neighbour entry for `ip` on this link, in any state.
+pub(super) fn lacks_neighbor(netlink: &mut Netlink, link: u32, ip: IpAddr) -> bool {
+    let mut request = NeighbourMessage::default();
+    let (family, address) = match ip {
+        IpAddr::V4(ip) => (AddressFamily::Inet, NeighbourAddress::Inet(ip)),
+        IpAddr::V6(ip) => (AddressFamily::Inet6, NeighbourAddress::Inet6(ip)),
+    };
+    (request.header.family, request.header.ifindex) = (family, link);
+    request.attributes.push(NeighbourAttribute::Destination(address));
+    netlink.get(Request::GetNeighbour(request), |_| Some(())).is_err_and(|error| error.errno() == nix::Error::ENOENT)
 }
 
 pub(super) fn mac_text(mac: &[u8]) -> String {

@@ -8,6 +8,7 @@ pub mod links;
 pub mod local_config;
 pub mod nic_reconciler;
 mod pods;
+mod rdma_record;
 mod reboot;
 pub mod record;
 mod sandbox;

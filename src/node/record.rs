@@ -100,6 +100,9 @@ mod tests {
             PodRecord::of(&pod).map(|record| record.to_json())
         };
         assert_eq!(read("later", json!(1)), Some(golden.to_string()));
+        let mut with_rdma = golden["planes"].clone();
+        with_rdma["data"]["rdma"] = json!({"device": "mlx5_0", "port": 1, "gidIndex": 3, "deviceFile": "/dev/x"});
+        assert!(read("planes", with_rdma.clone()).unwrap().contains(&with_rdma.to_string()));
         assert_eq!(read("stale", json!(true)), None);
         assert_eq!(read("version", json!(2)), None);
     }

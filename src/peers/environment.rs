@@ -4,9 +4,10 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
+use std::path::Path;
 
 use super::files::FileOptions;
-use super::{Peer, Table};
+use super::{Peer, Table, rdma_settings};
 
 /// Linux refuses to start a program that has a longer environment variable.
 const LONGEST_VARIABLE: usize = 128 * 1024 - 256;
@@ -26,10 +27,15 @@ pub struct Environment {
 }
 
 /// The value of a setting that the user has left unset or empty.
-enum Fallback {
+pub(super) enum Fallback {
     Text(String),
-    /// Text that is right only if the user has not set this other variable either.
-    TextUnless(&'static str, String),
+    /// Text that is right only if none of these other variables is set, and the container has all of these files.
+    /// The one that writes `env` is another container, and may have other devices.
+    TextIf {
+        text: String,
+        unless: &'static [&'static str],
+        files: Vec<String>,
+    },
     /// The values of other variables with colons between them, if all are set.
     Follow(&'static [&'static str]),
 }
@@ -76,6 +82,7 @@ impl Environment {
             ("VLLM_HOST_IP", text(me)),
         ];
         settings.extend(interface_settings(table, me.map(|(peer, _)| peer)));
+        settings.extend(rdma_settings::settings(table, me.map(|(peer, _)| peer)));
 
         // torchrun hosts the store if its host name resolves to the endpoint. That is never so on a plane, and is so
         // for every hostNetwork pod on the master's node. Elsewhere it is left to guess, which `--standalone` needs.
@@ -158,7 +165,10 @@ impl Fallback {
     fn shell(&self) -> (String, String) {
         match self {
             Self::Text(text) => (String::new(), quote(text)),
-            Self::TextUnless(other, text) => (format!(r#" && [ -z "${{{other}-}}" ]"#), quote(text)),
+            Self::TextIf { text, unless, files } => {
+                let unset = unless.iter().map(|other| format!(r#" && [ -z "${{{other}-}}" ]"#));
+                (unset.chain(files.iter().map(|file| format!(" && [ -e {} ]", quote(file)))).collect(), quote(text))
+            }
             Self::Follow(others) => (
                 others.iter().map(|other| format!(r#" && [ -n "${{{other}-}}" ]"#)).collect(),
                 format!(r#""${}""#, others.join(":$")),
@@ -169,7 +179,10 @@ impl Fallback {
     fn value(self, set: &BTreeMap<&str, String>) -> Option<String> {
         match self {
             Self::Text(text) => Some(text),
-            Self::TextUnless(other, text) => (!set.contains_key(other)).then_some(text),
+            Self::TextIf { text, unless, files } => {
+                let unset = unless.iter().all(|other| !set.contains_key(other));
+                (unset && files.iter().all(|file| Path::new(file).exists())).then_some(text)
+            }
             Self::Follow(others) => {
                 Some(others.iter().map(|other| set.get(other).cloned()).collect::<Option<Vec<_>>>()?.join(":"))
             }
@@ -177,7 +190,7 @@ impl Fallback {
     }
 }
 
-/// UCX gets no setting, because naming an interface would keep it off RDMA. No GID index holds for a whole group.
+/// UCX gets none of these, because naming only interfaces would keep it off RDMA.
 fn interface_settings(table: &Table, me: Option<&Peer>) -> [(&'static str, Option<Fallback>); 3] {
     let nics = me.map(|peer| &peer.planes).or(table.own.as_ref());
     let nics: Vec<_> = table.planes.iter().filter_map(|plane| nics?.get(plane)).collect();
@@ -186,7 +199,10 @@ fn interface_settings(table: &Table, me: Option<&Peer>) -> [(&'static str, Optio
     let family = if is_v6 { "AF_INET6" } else { "AF_INET" };
     [
         // The user's own interface may have no address of this family, and NCCL would then find none.
-        ("NCCL_SOCKET_FAMILY", Fallback::TextUnless("NCCL_SOCKET_IFNAME", family.into())),
+        (
+            "NCCL_SOCKET_FAMILY",
+            Fallback::TextIf { text: family.into(), unless: &["NCCL_SOCKET_IFNAME"], files: Vec::new() },
+        ),
         // Without the `=`, NCCL would take `rail1` to mean `rail10` too.
         ("NCCL_SOCKET_IFNAME", Fallback::Text(format!("={names}"))),
         ("GLOO_SOCKET_IFNAME", Fallback::Text(names)),

@@ -20,6 +20,7 @@ mod member;
 mod optional_watch;
 mod plane_problems;
 mod pod_setup;
+mod rdma_settings;
 mod refresh;
 mod request;
 mod selector;

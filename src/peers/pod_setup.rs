@@ -257,7 +257,9 @@ async fn configure(
         Err(reason) => return Ok(Err(reason)),
     };
     let pod = claimed.pod_info(pod);
-    match nic::configure(sandbox, &config, cluster, &pod, planes).await {
+    let configured =
+        async { nic::with_rdma(sandbox, nic::configure(sandbox, &config, cluster, &pod, planes).await?).await };
+    match configured.await {
         Ok(nics) => Ok(Ok(nics)),
         Err(error) if error.is_retryable() => Ok(Err(error.to_string())),
         Err(error) => Err(error.into()),

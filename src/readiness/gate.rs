@@ -97,7 +97,8 @@ mod tests {
     use crate::nic::Nic;
 
     fn seen(planes: usize, problems: &[(&str, NicProblem, Option<&str>)]) -> Gate {
-        let nic = |index| Nic { interface: format!("net{index}"), ips: vec![], mac: String::new(), mtu: 1500 };
+        let nic =
+            |index| Nic { interface: format!("net{index}"), ips: vec![], mac: String::new(), mtu: 1500, rdma: None };
         let nics = (0..planes).map(|index| (format!("p{index}"), nic(index))).collect();
         let problems =
             problems.iter().map(|(plane, problem, failure)| (plane.to_string(), (*problem, failure.map(String::from))));

@@ -13,6 +13,7 @@ pub mod priority;
 pub mod process;
 pub mod socket;
 pub mod spawn;
+pub mod sysfs;
 pub mod tcx;
 pub mod unix_listener;
 pub mod watchdog;

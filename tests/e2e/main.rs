@@ -26,6 +26,7 @@ mod power;
 mod pytorch;
 mod racks;
 mod ranks;
+mod rdma;
 mod readiness;
 mod ready_repair;
 mod restarts;

@@ -13,14 +13,14 @@ use super::{NicObserver, NicStatus};
 use crate::cluster::Cluster;
 use crate::cluster::pods::Pod;
 use crate::config::Config;
-use crate::nic::{self, NetnsId, Nic, NicError, NicProblem, Sandbox};
+use crate::nic::{self, NetnsId, Nic, NicError, NicProblem, Nics, Sandbox};
 use crate::node::Records;
 use crate::node::claims::NodeClaims;
 use crate::node::events::EventRecorder;
 use crate::node::links::Links;
 use crate::node::record::PodRecord;
-use crate::node::sandbox;
 use crate::node::tenants::Tenants;
+use crate::node::{rdma_record, sandbox};
 
 /// The pause after a round. It doubles while rounds follow each other closely, as they do for a pod with `NET_ADMIN`
 /// that keeps changing its routes, but leaves room to report a lost carrier within a second.
@@ -60,6 +60,10 @@ pub struct PodReconciler {
     failed_repairs: BTreeMap<String, FailedRepair>,
     /// Why the filter could not be put right last time.
     filter_error: Option<NicError>,
+    /// When which NICs were last held against the config. It is forgotten when anything but the Pod object changes.
+    restored: Option<(Instant, Nics)>,
+    /// Whether the record's RDMA devices may be out of date. An earlier agent may have died during a repair.
+    rdma_stale: bool,
     /// When each recent Event was recorded.
     event_times: Vec<Instant>,
 }
@@ -75,6 +79,7 @@ struct FailedRepair {
 impl PodReconciler {
     pub fn new(shared: Arc<NodeResources>, pod: watch::Receiver<Arc<Pod>>) -> Self {
         let (config, links, changes) = (shared.config.clone(), shared.links.clone(), shared.changes.subscribe());
+        let record = PodRecord::last_of(&pod.borrow());
         Self {
             shared,
             pod,
@@ -85,6 +90,8 @@ impl PodReconciler {
             netns: None,
             failed_repairs: BTreeMap::new(),
             filter_error: None,
+            restored: None,
+            rdma_stale: record.is_some_and(|record| record.planes.values().any(|nic| nic.rdma.is_some())),
             event_times: Vec::new(),
         }
     }
@@ -104,7 +111,8 @@ impl PodReconciler {
             let settled = settled && !self.filter_error.as_ref().is_some_and(NicError::is_retryable);
             let ended = Instant::now();
             let retries = self.failed_repairs.values().map(|failed| failed.until).filter(|until| *until > ended);
-            let due = retries.fold(ended + if settled { RESYNC } else { RETRY }, Instant::min);
+            let resync = self.restored.as_ref().map_or(ended, |(at, _)| *at) + RESYNC;
+            let due = retries.fold(if settled { resync } else { ended + RETRY }, Instant::min);
             tokio::time::sleep(interval).await;
             let _ = tokio::time::timeout_at(due, self.next_change()).await;
             interval = if ended.elapsed() < interval * 2 { (interval * 2).min(INTERVAL.end) } else { INTERVAL.start };
@@ -113,12 +121,13 @@ impl PodReconciler {
 
     /// Waits until something that bears on this pod has changed.
     async fn next_change(&mut self) {
+        let restored = self.restored.take();
         let in_sandbox = async {
             // An error means that notifications were lost.
             while self.changes.recv().await.is_ok_and(|netns| netns != NetnsId::Unknown && Some(netns) != self.netns) {}
         };
         tokio::select! {
-            _ = self.pod.changed() => {}
+            _ = self.pod.changed() => self.restored = restored.filter(|_| self.changes.is_empty()),
             () = in_sandbox => {}
             Ok(()) = self.config.changed() => self.failed_repairs.clear(),
             Ok(()) = self.links.changed() => self.failed_repairs.clear(),
@@ -130,8 +139,10 @@ impl PodReconciler {
     async fn reconcile(&mut self, pod: &Pod) -> Result<NicStatus, String> {
         let shared = self.shared.clone();
         // Under this lock, `belay wait` cannot give up a duplicate address only for it to be put back here.
-        let newest = shared.records.of(&pod.uid).lock_owned().await;
+        let mut newest = shared.records.of(&pod.uid).lock_owned().await;
         let record = newest.clone().or_else(|| PodRecord::last_of(pod)).filter(|record| !record.planes.is_empty());
+        // A round that ends early leaves it unset.
+        let restored = self.restored.take();
         let Some(PodRecord { sandbox, planes: nics, .. }) = record else { return Ok(NicStatus::NoPlanes) };
         let _permit = shared.kernel.acquire().await;
         let found = sandbox::find(pod, &sandbox, &mut self.pid).await;
@@ -142,8 +153,13 @@ impl PodReconciler {
         let inspect = async || nic::inspect(&sandbox, &nics).await.map_err(|error| error.to_string());
         let before = inspect().await?;
         self.failed_repairs.retain(|plane, _| nics.contains_key(plane));
-        for (plane, nic) in nics.iter().filter(|_| !sandbox.is_host()) {
-            self.repair(pod, &sandbox, (plane, nic), before.get(plane).copied()).await;
+        // A pod's object changes several times as it starts, while its peers on this node may still be probing.
+        self.restored = restored.filter(|(at, restored)| at.elapsed() < RESYNC && *restored == nics);
+        if self.restored.is_none() || !before.is_empty() || !self.failed_repairs.is_empty() {
+            for (plane, nic) in nics.iter().filter(|_| !sandbox.is_host()) {
+                self.repair(pod, &sandbox, (plane, nic), before.get(plane).copied()).await;
+            }
+            self.restored = Some((Instant::now(), nics.clone()));
         }
         self.isolate(pod, &sandbox).await;
         let after = if before.values().all(|problem| *problem == NicProblem::NoCarrier) {
@@ -156,6 +172,10 @@ impl PodReconciler {
         {
             let message = format!("{}; it was put back", problem.describe(&nics, plane));
             self.record_event(pod, "NicRestored", message);
+        }
+        self.rdma_stale |= !before.is_empty();
+        if self.rdma_stale && after.is_empty() {
+            self.rdma_stale = !rdma_record::refresh(&shared.cluster, pod, &sandbox, &mut newest).await;
         }
         let with_cause = |(plane, problem): (String, NicProblem)| {
             let failed = self.failed_repairs.get(&plane).filter(|failed| failed.problem == Some(problem));

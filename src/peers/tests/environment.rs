@@ -2,6 +2,7 @@
 
 use super::frameworks::{mpijob, volcano};
 use super::*;
+use crate::nic::Rdma;
 use crate::peers::files::{FileOptions, environment, render};
 
 type Variables = BTreeMap<String, String>;
@@ -49,7 +50,7 @@ fn rendered(table: &Table) -> Variables {
 }
 
 #[test]
-fn env_gives_torchrun_the_node_rank_and_leaves_process_ranks_gids_and_ucx_alone() {
+fn env_gives_torchrun_the_node_rank_and_leaves_process_ranks_alone() {
     let env = sourced(&table_of("train-2"));
     let expected = [
         ("PET_NODE_RANK", "2"),
@@ -196,4 +197,89 @@ fn text_stays_text_when_env_is_sourced_and_a_task_names_no_path() {
         &[("PET_RDZV_ENDPOINT", &format!("{text}:*")), ("PET_RDZV_CONF", &format!("is_host=true,{text}"))],
     );
     assert_eq!(sourced_with(&table, false, &env), env);
+}
+
+/// Gives a peer one rail for each device and GID index. Every container has the devices' file.
+fn give_rails(table: &mut Table, position: usize, rails: &[(&str, Option<u32>)]) {
+    table.planes = (0..rails.len()).map(|rail| format!("rail{rail}")).collect();
+    let nics = table.planes.iter().zip(rails).zip(20..).map(|((plane, (device, gid_index)), net)| {
+        let device_file = Some("/dev/null".into());
+        let rdma = Some(Rdma { device: device.to_string(), port: 1, gid_index: *gid_index, device_file });
+        let ips = vec![[172, net, 0, position as u8 + 1].into()];
+        (plane.clone(), Nic { interface: plane.clone(), ips, mac: String::new(), mtu: 1500, rdma })
+    });
+    table.peers[position].planes = nics.collect();
+}
+
+fn on_rails(rails: &[(&str, Option<u32>)]) -> Table {
+    let mut table = table_of("train-0");
+    (0..3).for_each(|position| give_rails(&mut table, position, rails));
+    table
+}
+
+/// The variables about RDMA, as `NAME=value` with spaces between them.
+#[track_caller]
+fn about_rdma(table: &Table, own: &[(&str, &str)]) -> String {
+    let env = sourced_with(table, false, &variables(own));
+    let ours = env.iter().filter(|(name, _)| name.starts_with("NCCL_IB_") || name.starts_with("UCX_"));
+    ours.map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join(" ")
+}
+
+#[test]
+fn a_gid_index_is_given_only_if_it_is_right_on_every_device() {
+    let (nccl, ucx) = ("NCCL_IB_HCA==a:1,b:1", "UCX_NET_DEVICES=a:1,b:1,rail0,rail1");
+    let with = |first, second| about_rdma(&on_rails(&[("a", first), ("b", second)]), &[]);
+    assert_eq!(with(Some(5), Some(5)), format!("NCCL_IB_GID_INDEX=5 {nccl} UCX_IB_GID_INDEX=5 {ucx}"));
+    assert_eq!(with(Some(5), Some(7)), format!("{nccl} UCX_IB_ROCE_SUBNETS=172.20.0.1/32,172.21.0.1/32 {ucx}"));
+    assert_eq!(with(None, None), format!("{nccl} {ucx}"), "InfiniBand");
+    assert_eq!(with(None, Some(5)), "", "InfiniBand and RoCE");
+    assert_eq!(
+        about_rdma(&on_rails(&[("a", Some(5)), ("a", Some(7))]), &[]),
+        "NCCL_IB_GID_INDEX=5 NCCL_IB_HCA==a:1 UCX_IB_GID_INDEX=5 UCX_NET_DEVICES=a:1,rail0,rail1"
+    );
+
+    let mut table = on_rails(&[("a", Some(5)), ("b", Some(7))]);
+    table.peers[0].planes.values_mut().for_each(|nic| nic.ips = vec!["fd00::1".parse().unwrap()]);
+    assert_has(&sourced(&table), &[("NCCL_IB_ADDR_FAMILY", "AF_INET6")]);
+}
+
+#[test]
+fn a_container_that_lacks_a_device_is_told_nothing_about_rdma() {
+    for file in [None, Some("/dev/null/uverbs1".to_owned())] {
+        let mut table = on_rails(&[("a", Some(5)), ("b", Some(5))]);
+        table.peers[0].planes.get_mut("rail1").unwrap().rdma.as_mut().unwrap().device_file = file;
+        assert_eq!(about_rdma(&table, &[]), "");
+    }
+}
+
+#[test]
+fn no_gid_index_overrides_the_users_choice_of_devices_or_gids() {
+    let table = on_rails(&[("a", Some(5))]);
+    for own in ["NCCL_IB_HCA", "NCCL_IB_ADDR_RANGE", "NCCL_IB_ADDR_FAMILY", "NCCL_IB_ROCE_VERSION_NUM"] {
+        let env = sourced_with(&table, false, &variables(&[(own, "mine")]));
+        assert_has(&env, &[(own, "mine"), ("NCCL_IB_GID_INDEX", ""), ("UCX_IB_GID_INDEX", "5")]);
+    }
+    for own in ["UCX_NET_DEVICES", "UCX_IB_ROCE_SUBNETS"] {
+        let env = sourced_with(&table, false, &variables(&[(own, "mine")]));
+        assert_has(&env, &[(own, "mine"), ("UCX_IB_GID_INDEX", ""), ("NCCL_IB_GID_INDEX", "5")]);
+    }
+    let differing = on_rails(&[("a", Some(5)), ("b", Some(7))]);
+    assert!(!about_rdma(&differing, &[("UCX_IB_GID_INDEX", "3")]).contains("SUBNETS"));
+
+    let moved = sourced_with(&on_rails(&[("a", Some(9))]), false, &sourced(&table));
+    assert_has(&moved, &[("NCCL_IB_GID_INDEX", "9"), ("UCX_IB_GID_INDEX", "9")]);
+}
+
+#[test]
+fn a_launcher_gets_only_what_is_right_for_every_rank() {
+    for is_worker in [false, true] {
+        let mut table = mpijob(is_worker).table("launcher");
+        (0..table.peers.len()).for_each(|position| give_rails(&mut table, position, &[("a", Some(5))]));
+        table.own = table.own.take().map(|_| table.peers[0].planes.clone());
+        assert!(about_rdma(&table, &[]).contains("NCCL_IB_GID_INDEX=5"));
+        give_rails(&mut table, 1, &[("a", Some(7))]);
+        assert_eq!(about_rdma(&table, &[]), "NCCL_IB_HCA==a:1 UCX_NET_DEVICES=a:1,rail0");
+        give_rails(&mut table, 1, &[("b", Some(5))]);
+        assert_eq!(about_rdma(&table, &[]), "");
+    }
 }

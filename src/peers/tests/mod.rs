@@ -81,7 +81,13 @@ impl FakeApi {
             ..Pod::default()
         };
         let mut record = PodRecord::new(&pod, "sandbox");
-        let nic = Nic { interface: "data".into(), ips: vec![address(0xac14_0000)], mac: "02:00".into(), mtu: 1500 };
+        let nic = Nic {
+            interface: "data".into(),
+            ips: vec![address(0xac14_0000)],
+            mac: "02:00".into(),
+            mtu: 1500,
+            rdma: None,
+        };
         record.planes.insert("data".into(), nic);
         pod.annotations.insert(ANNOTATION.into(), record.to_json());
         self.pods.push(pod);

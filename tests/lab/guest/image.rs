@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use super::super::command::tool;
 use super::super::pods::{entries, file_name};
-use super::super::{Run, static_binary, tools};
+use super::super::{Output, Run, static_binary, tools};
 
 /// The drivers of the guest's NICs and command channel.
 const DRIVERS: [&str; 3] = ["virtio_pci", "virtio_net", "virtio_console"];
@@ -19,6 +19,8 @@ pub struct GuestSpec {
     files: Vec<(String, Vec<u8>)>,
     programs: Vec<String>,
     unpacked: Vec<(PathBuf, String)>,
+    in_place: Vec<PathBuf>,
+    kernel: Option<PathBuf>,
     pub(super) qemu_args: Vec<String>,
 }
 
@@ -58,6 +60,18 @@ impl GuestSpec {
         self
     }
 
+    /// Adds a program or a plugin at the path that it has on this machine, with its libraries.
+    pub fn in_place(mut self, file: &Path) -> Self {
+        self.in_place.push(file.into());
+        self
+    }
+
+    /// Boots another kernel than the distribution's. `folder` has its `kernel` and `lib/modules`.
+    pub fn kernel(mut self, folder: &Path) -> Self {
+        self.kernel = Some(folder.into());
+        self
+    }
+
     /// Adds the kernel modules without which a node cannot seal itself.
     pub fn sealable(self) -> Self {
         self.load("crc32c_generic").load("nf_tables").load("nft_fwd_netdev")
@@ -67,6 +81,10 @@ impl GuestSpec {
     pub fn qemu_args(mut self, args: &[&str]) -> Self {
         self.qemu_args.extend(args.iter().map(|arg| arg.to_string()));
         self
+    }
+
+    pub(super) fn kernel_folder(&self) -> &Path {
+        self.kernel.as_deref().unwrap_or_else(|| tools::guest())
     }
 
     /// Builds the tree in `root`, and packs it as `archive`. `boot` runs once the modules are loaded.
@@ -89,7 +107,11 @@ impl GuestSpec {
         for (root, program) in &self.unpacked {
             tree.add_program(Some(root), program);
         }
-        tree.add_modules(self.modules.iter().map(String::as_str).chain(DRIVERS));
+        for file in &self.in_place {
+            tree.copy(file, file.to_str().unwrap());
+            tree.add_libraries(None, file);
+        }
+        tree.add_modules(self.kernel_folder(), self.modules.iter().map(String::as_str).chain(DRIVERS));
         let loads = DRIVERS.into_iter().chain(self.loaded.iter().map(String::as_str));
         let loads: String = loads.map(|module| format!("modprobe {module}\n")).collect();
         tree.write("/etc/boot.sh", (loads + boot).as_bytes());
@@ -118,13 +140,13 @@ impl Tree {
     }
 
     fn add_program(&self, root: Option<&Path>, program: &str) {
-        let shell = |script: &str, argument: &Path| {
-            let mut shell = root.map_or_else(|| tool("env"), |root| tool(root.join("with").to_str().unwrap()));
-            shell.args(["sh", "-c", script]).arg(argument).run()
-        };
-        let source = PathBuf::from(shell(r#"command -v "$0""#, Path::new(program)).ok());
+        let source = PathBuf::from(shell(root, r#"command -v "$0""#, Path::new(program)).ok());
         self.copy(&source, &format!("/usr/local/bin/{}", file_name(&source)));
-        let libraries = shell(r#"ldd "$0""#, &source).stdout;
+        self.add_libraries(root, &source);
+    }
+
+    fn add_libraries(&self, root: Option<&Path>, file: &Path) {
+        let libraries = shell(root, r#"ldd "$0""#, file).stdout;
         for library in libraries.split_whitespace().filter(|word| word.starts_with('/')).map(Path::new) {
             self.copy(
                 library,
@@ -134,8 +156,8 @@ impl Tree {
     }
 
     /// Copies modules with those that they need, and the part of `modules.dep` that lists them.
-    fn add_modules<'a>(&self, modules: impl Iterator<Item = &'a str>) {
-        let source = entries(&tools::guest().join("lib/modules")).next().unwrap();
+    fn add_modules<'a>(&self, kernel: &Path, modules: impl Iterator<Item = &'a str>) {
+        let source = entries(&kernel.join("lib/modules")).next().unwrap();
         let target = format!("/lib/modules/{}", file_name(&source));
         let read = |file: &str| fs::read_to_string(source.join(file)).unwrap();
         let (index, built_in) = (read("modules.dep"), read("modules.builtin"));
@@ -154,4 +176,10 @@ impl Tree {
         self.write(&format!("{target}/modules.dep"), lines.collect::<String>().as_bytes());
         self.write(&format!("{target}/modules.builtin"), built_in.as_bytes());
     }
+}
+
+/// Runs a script that finds the programs and libraries in `root`, or else this machine's.
+fn shell(root: Option<&Path>, script: &str, argument: &Path) -> Output {
+    let mut shell = root.map_or_else(|| tool("env"), |root| tool(root.join("with").to_str().unwrap()));
+    shell.args(["sh", "-c", script]).arg(argument).run()
 }

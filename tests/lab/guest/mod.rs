@@ -60,7 +60,8 @@ impl Lab {
         words.extend(line.split_whitespace().map(String::from).chain(spec.qemu_args.clone()));
         // After a panic it hangs, as a machine does unless told otherwise. The last two options only save time.
         let options = "console=ttyS0 loglevel=5 panic=0 no_timer_check mitigations=off cryptomgr.notests";
-        words.extend(["-kernel", tools.join("kernel").to_str().unwrap(), "-append", options].map(String::from));
+        let kernel = spec.kernel_folder().join("kernel");
+        words.extend(["-kernel", kernel.to_str().unwrap(), "-append", options].map(String::from));
         let emulator = Host::start_on_switch(&site, &name, index);
         emulator.spawn("qemu", &words);
 

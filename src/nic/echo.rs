@@ -48,7 +48,8 @@ impl IcmpEcho {
         packet[8..16].copy_from_slice(&self.token);
         // The kernel sums ICMPv6 itself.
         if self.from.is_ipv4() {
-            let sum = checksum(&[&packet]);
+            // The rest is zeros, which add nothing.
+            let sum = checksum(&[&packet[..16]]);
             packet[2..4].copy_from_slice(&sum);
         }
         self.error = self.socket.send_to(&packet, &SocketAddr::new(self.to, 0).into()).err();

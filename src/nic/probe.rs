@@ -11,7 +11,8 @@ use super::configure::open_netlink;
 use super::echo::{IcmpEcho, SMALL};
 use super::frames::{Mac, NeighborProbe};
 use super::group::same_mtu;
-use super::observe::{Link, mac_text};
+use super::netlink::Netlink;
+use super::observe::{Link, lacks_neighbor, mac_text};
 use super::sandbox::off_thread_then_drop;
 use super::{Fault, Nic, NicError, PodNics, Sandbox};
 
@@ -49,7 +50,11 @@ pub async fn probe(
         }
         for ipv4 in [true, false] {
             let Some(&ip) = nic.ips.iter().find(|ip| ip.is_ipv4() == ipv4) else { continue };
-            let endpoint = |pod: &String, ip, nic: &Nic| Endpoint { pod: pod.clone(), ip, mac: nic.mac.clone() };
+            let endpoint = |pod: &String, ip, nic: &Nic| Endpoint {
+                pod: pod.clone(),
+                ip,
+                mac: hex::decode(nic.mac.replace(':', "")).unwrap_or_default(),
+            };
             let peers = peers.iter().filter_map(|(peer, theirs)| Some(endpoint(peer, in_family(theirs, ip)?, theirs)));
             specs.push(ProbeSpec {
                 plane: plane.clone(),
@@ -65,10 +70,11 @@ pub async fn probe(
     let sandbox = sandbox.clone();
     off_thread_then_drop(move |probes: &mut Vec<Probe>| {
         sandbox.enter()?;
+        let mut netlink = open_netlink()?;
         for spec in specs {
-            probes.push(Probe::open(spec, sandbox.is_host())?);
+            probes.push(Probe::open(spec, sandbox.is_host(), &mut netlink)?);
         }
-        run(probes)
+        run(probes, &mut netlink)
     })
     .await
 }
@@ -84,44 +90,67 @@ struct ProbeSpec {
 struct Endpoint {
     pod: String,
     ip: IpAddr,
-    mac: String,
+    mac: Vec<u8>,
 }
 
 /// A [`ProbeSpec`] in progress.
 struct Probe {
     spec: ProbeSpec,
+    /// The index of its NIC.
+    link: u32,
     /// One for each peer.
     echoes: Vec<IcmpEcho>,
     neighbors: Option<NeighborProbe>,
+    /// The peers for which the kernel is expected to ask, and for which nobody has answered yet.
+    left_to_kernel: Vec<IpAddr>,
     /// For each MAC that answers for one of the probed addresses, a bit for each round in which it was heard.
     replies: BTreeMap<(IpAddr, Mac), u32>,
 }
 
-fn run(probes: &mut [Probe]) -> Result<(), NicError> {
+fn run(probes: &mut [Probe], netlink: &mut Netlink) -> Result<(), NicError> {
+    probes.iter_mut().for_each(|probe| probe.begin(netlink));
     for (round, wait) in ROUNDS.into_iter().enumerate() {
-        probes.iter_mut().for_each(|probe| probe.send(round));
-        let sent = Instant::now();
-        let mut repeat = if round == 0 { EARLY_REPEAT } else { Duration::MAX };
-        loop {
-            // The clock is read first, so that answers which came while this thread was held up still count.
-            let waited = sent.elapsed();
-            receive(probes, round, Duration::ZERO);
-            let passed = probes.iter().all(Probe::has_passed);
-            let Some(left) = if passed { LISTEN } else { Duration::from_millis(wait) }.checked_sub(waited) else {
-                if passed {
-                    return Ok(());
-                }
-                break;
-            };
-            if waited >= repeat {
-                probes.iter_mut().for_each(|probe| probe.send_echoes(round));
-                repeat = waited + EARLY_REPEAT;
-            }
-            receive(probes, round, left.min(repeat - waited) + Duration::from_millis(1));
+        if round > 0 {
+            probes.iter_mut().for_each(Probe::send_again);
+        }
+        if listen(probes, round, Duration::from_millis(wait)) {
+            return Ok(());
         }
     }
     // A fault that will last says more than one that may pass.
     probes.iter().flat_map(Probe::faults).min_by_key(NicError::is_retryable).map_or(Ok(()), Err)
+}
+
+/// Takes in the answers of one round, and says whether every probe has passed.
+fn listen(probes: &mut [Probe], round: usize, wait: Duration) -> bool {
+    let sent = Instant::now();
+    let (mut asked, mut end, mut answered) = (sent, sent + wait, 0);
+    let mut repeat = (round == 0).then_some(sent + EARLY_REPEAT);
+    loop {
+        // The clock is read first, so that answers which came while this thread was held up still count.
+        let now = Instant::now();
+        receive(probes, round, Duration::ZERO);
+        for probe in probes.iter_mut() {
+            if probe.ask_in_kernels_place() {
+                asked = Instant::now();
+            }
+        }
+        // While answers keep coming, the rest are only queued, and a second round would lengthen that queue.
+        let count = probes.iter().flat_map(|probe| &probe.echoes).filter(|echo| echo.full_answered).count();
+        if round == 0 && count > answered {
+            (answered, end) = (count, now + wait);
+        }
+        let passed = probes.iter().all(Probe::has_passed);
+        let until = if passed { asked + LISTEN } else { end };
+        if now > until {
+            return passed;
+        }
+        if repeat.is_some_and(|due| now >= due) {
+            probes.iter_mut().for_each(Probe::repeat_echoes);
+            repeat = Some(now + (now - sent));
+        }
+        receive(probes, round, repeat.map_or(until, |due| due.min(until)) - now + Duration::from_millis(1));
+    }
 }
 
 /// Takes in what has come, or else what comes first within `timeout`.
@@ -135,7 +164,7 @@ fn receive(probes: &mut [Probe], round: usize, timeout: Duration) {
 }
 
 impl Probe {
-    fn open(mut spec: ProbeSpec, on_host: bool) -> Result<Self, NicError> {
+    fn open(mut spec: ProbeSpec, on_host: bool, netlink: &mut Netlink) -> Result<Self, NicError> {
         let (plane, me) = (&spec.plane, &spec.me);
         // Two hostNetwork pods on one node have no path between them to test.
         spec.peers.retain(|peer| !on_host || peer.ip != me.ip || peer.mac != me.mac);
@@ -148,32 +177,63 @@ impl Probe {
         };
         let echoes = spec.peers.iter().map(|peer| IcmpEcho::open(me.ip, peer.ip)).collect::<Result<_, _>>();
         let echoes = echoes.map_err(|error| failed(&error))?;
-        let link = Link::named(&mut open_netlink()?, &spec.nic.interface).map_err(|error| failed(&error))?;
+        let link = Link::named(netlink, &spec.nic.interface).map_err(|error| failed(&error))?;
         let link = link.ok_or_else(|| failed(&"its NIC is gone"))?;
         // A node answers for its address from all of its NICs, and InfiniBand has frames of its own.
         let mac = Mac::try_from(link.mac).ok().filter(|_| !on_host);
         let neighbors =
             mac.map(|mac| NeighborProbe::open(link.index, mac, me.ip)).transpose().map_err(|error| failed(&error))?;
-        Ok(Self { spec, echoes, neighbors, replies: BTreeMap::new() })
+        Ok(Self { spec, link: link.index, echoes, neighbors, left_to_kernel: Vec::new(), replies: BTreeMap::new() })
     }
 
     fn endpoints(&self) -> impl Iterator<Item = &Endpoint> {
         std::iter::once(&self.spec.me).chain(&self.spec.peers)
     }
 
-    fn send(&mut self, round: usize) {
+    /// Sends the first round. Every NIC on the segment must handle each question, so each is asked only once: an echo
+    /// to a peer whose MAC the kernel does not know makes the kernel ask, and the answers are heard here too.
+    fn begin(&mut self, netlink: &mut Netlink) {
+        self.neighbors.iter().for_each(|neighbors| neighbors.solicit(self.spec.me.ip));
+        for (peer, echo) in self.spec.peers.iter().zip(&mut self.echoes) {
+            match &self.neighbors {
+                Some(_) if lacks_neighbor(netlink, self.link, peer.ip) => self.left_to_kernel.push(peer.ip),
+                Some(neighbors) => neighbors.solicit(peer.ip),
+                None => {}
+            }
+            echo.send(self.spec.nic.mtu);
+        }
+    }
+
+    /// Asks for each peer that has answered an echo though the kernel seems not to have asked. Says if there was one.
+    fn ask_in_kernels_place(&mut self) -> bool {
+        let mut asked = false;
+        for (peer, _) in self.spec.peers.iter().zip(&self.echoes).filter(|(_, echo)| echo.full_answered) {
+            if self.left_to_kernel.extract_if(.., |ip| *ip == peer.ip).count() > 0 {
+                self.neighbors.iter().for_each(|neighbors| neighbors.solicit(peer.ip));
+                asked = true;
+            }
+        }
+        asked
+    }
+
+    /// Repeats each unanswered echo, unless the kernel still holds it for want of the peer's MAC.
+    fn repeat_echoes(&mut self) {
+        for (peer, echo) in self.spec.peers.iter().zip(&mut self.echoes) {
+            if !echo.full_answered && !self.left_to_kernel.contains(&peer.ip) {
+                echo.send(self.spec.nic.mtu);
+            }
+        }
+    }
+
+    /// Sends a later round.
+    fn send_again(&mut self) {
+        self.left_to_kernel.clear();
         if let Some(neighbors) = &self.neighbors {
             self.endpoints().for_each(|endpoint| neighbors.solicit(endpoint.ip));
         }
-        self.send_echoes(round);
-    }
-
-    fn send_echoes(&mut self, round: usize) {
         for echo in self.echoes.iter_mut().filter(|echo| !echo.full_answered) {
             echo.send(self.spec.nic.mtu);
-            if round > 0 {
-                echo.send(SMALL);
-            }
+            echo.send(SMALL);
         }
     }
 
@@ -189,6 +249,7 @@ impl Probe {
         self.echoes.iter_mut().filter(|_| is_ready()).for_each(IcmpEcho::receive);
         for reply in self.neighbors.iter().filter(|_| is_ready()).flat_map(NeighborProbe::replies) {
             if self.endpoints().any(|endpoint| endpoint.ip == reply.0) && self.replies.len() < 1024 {
+                self.left_to_kernel.retain(|ip| *ip != reply.0);
                 *self.replies.entry(reply).or_default() |= 1 << round;
             }
         }
@@ -202,12 +263,13 @@ impl Probe {
     /// Each MAC that claims a pod's address and is not that pod's, with the rounds in which it did.
     fn other_holders(&self) -> impl Iterator<Item = (&Endpoint, Mac, u32)> {
         self.replies.iter().filter_map(|(&(ip, mac), &rounds)| {
-            let endpoint = self.endpoints().find(|endpoint| endpoint.ip == ip)?;
+            let endpoint =
+                self.endpoints().find(|endpoint| endpoint.ip == ip).filter(|endpoint| endpoint.mac != mac)?;
             // A fabric that answers for others, by proxy ARP, claims more than one address, or hides the holder.
             let is_proxy = self.replies.keys().any(|(other, by)| *by == mac && *other != ip);
             let holder_heard =
-                ip == self.spec.me.ip || self.replies.keys().any(|(of, by)| *of == ip && mac_text(by) == endpoint.mac);
-            (mac_text(&mac) != endpoint.mac && holder_heard && !is_proxy).then_some((endpoint, mac, rounds))
+                ip == self.spec.me.ip || self.replies.keys().any(|(of, by)| *of == ip && endpoint.mac == by);
+            (holder_heard && !is_proxy).then_some((endpoint, mac, rounds))
         })
     }
 
@@ -226,7 +288,7 @@ impl Probe {
                     "{} of {} ({}) is also held by {}",
                     endpoint.ip,
                     endpoint.pod,
-                    endpoint.mac,
+                    mac_text(&endpoint.mac),
                     mac_text(&mac)
                 );
                 fault

@@ -57,6 +57,24 @@ fn a_stranger_with_a_pods_address_is_found_from_both_ends() {
 }
 
 #[test]
+fn a_stranger_with_a_peers_address_is_found_whether_or_not_the_kernel_knows_its_mac() {
+    let switch = Switch::new();
+    let [mut a, mut b] = switch.two_pods(&["eth1"]);
+    configure_all([&mut a, &mut b], &config(&[DATA]));
+    let stranger = switch.machine("pc", &["eth1"]);
+    stranger.ip("addr add dev eth1 172.20.2.2/16");
+    let holder = stranger.link("eth1")["address"].as_str().unwrap().to_owned();
+    assert_fault(a.probe(&[&b]), Fault::DuplicateAddress, &[&holder]);
+    a.ns.ip(&format!("neigh replace 172.20.2.2 dev data lladdr {}", b.nics["data"].mac));
+    assert_fault(a.probe(&[&b]), Fault::DuplicateAddress, &[&holder]);
+    // The echo then goes through a known neighbour, so the kernel does not ask, though it has no entry for the peer.
+    a.ns.ip(&format!("neigh del 172.20.2.2 dev data; neigh add 172.20.9.9 dev data lladdr {}", b.nics["data"].mac));
+    a.ns.ip("route add 172.20.2.2 via 172.20.9.9 dev data table 1000");
+    b.ns.ip(&format!("neigh replace 172.20.1.2 dev data lladdr {}", a.nics["data"].mac));
+    assert_fault(a.probe(&[&b]), Fault::DuplicateAddress, &[&holder]);
+}
+
+#[test]
 fn a_router_that_answers_for_everyone_is_no_duplicate() {
     let switch = Switch::new();
     let [mut a, mut b] = switch.two_pods(&["eth1"]);

@@ -71,14 +71,14 @@ bench: image ## Measure Belay beside its baselines, or only the parts named in B
 scale: ## Take NODES (5000) simulated nodes through an install, a rollout and the loss of a zone
 	$(SIM) scale -- $(NODES)
 
-soak: ## Run SEEDS (1000000) simulator seeds, starting at FROM (0)
-	$(SIM) soak -- $(or $(FROM),0) $(or $(SEEDS),1000000)
+soak: ## Run SEEDS (1000000) simulator seeds OF fencing or claims (fencing), starting at FROM (0)
+	$(SIM) soak -- $(or $(OF),fencing) $(or $(FROM),0) $(or $(SEEDS),1000000)
 
-replay: ## Show what happens in the simulator's SEED; TRACE=2 adds each packet
-	@TRACE=$(or $(TRACE),1) $(SIM) soak -- $(or $(SEED),$(error name a seed, as in SEED=7)) 1
+replay: ## Show what happens in the simulator's SEED, OF fencing or claims; TRACE=2 adds each packet
+	@TRACE=$(or $(TRACE),1) $(SIM) soak -- $(or $(OF),fencing) $(or $(SEED),$(error name a seed, as in SEED=7)) 1
 
 # `cargo run` cannot take `--workspace`, so it would build the tests' dependencies again with fewer features.
-mutants: ## Break each fencing rule in a copy, and see that the simulator notices
+mutants: ## Break each rule of fencing and of claims in a copy, and see that the simulator notices
 	cargo build --locked --workspace --bin mutants
 	$(or $(CARGO_TARGET_DIR),target)/debug/mutants $(SEEDS)
 

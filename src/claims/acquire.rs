@@ -100,7 +100,7 @@ impl PodClaims {
             if let Some(address) = held.find(|it| want.pool.contains(*it) && want.recorded.contains(it)) {
                 return Ok(address);
             }
-            // Even a claim that names the sandbox is written again, so that it outranks any write that is still to come.
+            // Even a claim that names the sandbox is written again, to outrank any write that is still to come.
             if let Some(own) = attempt.own_claim(&listed)
                 && (own.holder() == Some(&self.holder) || attempt.may_succeed(own, wait).await?)
             {

@@ -9,7 +9,7 @@ use super::{Claim, Holder, Member, Stored};
 use crate::protocol::ids::{BootId, NodeName};
 use crate::protocol::node::{Node, Taint};
 
-/// The API server and this machine. An error is a text for the waiting pod, and after one a write may still take effect.
+/// The API server and this machine. An error is a text for the waiting pod. After one, a write may yet land.
 pub trait World {
     /// Lists claims.
     async fn list(&self, scope: Scope<'_>) -> Result<Vec<Stored>, String>;

@@ -1,6 +1,6 @@
 //! Turns a seed into a cluster and its faults, and runs it until it has converged.
 
-use std::ops::Range;
+use std::ops::{AddAssign, Range};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -20,23 +20,29 @@ pub const COARSE: Timing = Timing { permit_ms: 16_000, watchdog_ms: 4_000, heart
 
 /// What a range of seeds came to.
 #[derive(Default)]
-pub struct Outcome {
-    pub coverage: Coverage,
+pub struct Outcome<C> {
+    pub coverage: C,
     pub virtual_seconds: u64,
     pub failures: Vec<(u64, String)>,
 }
 
+/// Runs one seed, and gives what it has reached and how long that took.
+pub type Model<C> = fn(u64) -> (C, Nanos);
+
 /// Runs seeds on every core, until they are done or `most_failures` have failed.
-pub fn run_all(seeds: Range<u64>, most_failures: usize) -> Outcome {
-    let (next, outcome) = (AtomicU64::new(seeds.start), Mutex::new(Outcome::default()));
+pub fn run_all<C>(model: Model<C>, seeds: Range<u64>, most_failures: usize) -> Outcome<C>
+where
+    C: Default + Send + for<'a> AddAssign<&'a C>,
+{
+    let (next, outcome) = (AtomicU64::new(seeds.start), Mutex::new(Outcome::<C>::default()));
     let work = || {
         while let Some(seed) = Some(next.fetch_add(1, Ordering::Relaxed)).filter(|seed| seeds.contains(seed)) {
-            let result = attempt(|| run(seed));
+            let result = attempt(|| model(seed));
             let mut outcome = outcome.lock().unwrap();
             match result {
-                Ok(sim) => {
-                    outcome.coverage += &sim.state().coverage;
-                    outcome.virtual_seconds += sim.now() / SEC;
+                Ok((coverage, took)) => {
+                    outcome.coverage += &coverage;
+                    outcome.virtual_seconds += took / SEC;
                 }
                 Err(message) => outcome.failures.push((seed, message)),
             }
@@ -59,6 +65,12 @@ pub fn attempt<T>(run: impl FnOnce() -> T) -> Result<T, String> {
         Ok(message) => *message,
         Err(other) => other.downcast_ref::<&str>().unwrap_or(&"a panic").to_string(),
     })
+}
+
+/// The [`Model`] of fencing.
+pub fn fencing(seed: u64) -> (Coverage, Nanos) {
+    let sim = run(seed);
+    (sim.state().coverage.clone(), sim.now())
 }
 
 pub fn run(seed: u64) -> Sim {

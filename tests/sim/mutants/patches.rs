@@ -1,7 +1,7 @@
 //! Ways to break the rules, as edits to a copy of `src/protocol`.
 
 pub struct Mutant {
-    /// The rule in `docs/protocol.md`. That page's table repeats each `fault`.
+    /// The rule. For fencing, the table in `docs/protocol.md` repeats each `fault`.
     pub rule: &'static str,
     pub fault: &'static str,
     /// A file, a text that stands in it exactly once, and its replacement. In that, `@` is the text

@@ -1,5 +1,6 @@
 //! The fixed set of seeds, and checks on the simulator itself.
 
+mod claims;
 mod rule_table;
 mod scale;
 
@@ -10,7 +11,7 @@ const FIXED_SEEDS: u64 = 1_000;
 
 #[test]
 fn the_fixed_seeds_pass_and_reach_every_kind_of_event() {
-    let outcome = seed::run_all(0..FIXED_SEEDS, 5);
+    let outcome = seed::run_all(seed::fencing, 0..FIXED_SEEDS, 5);
     assert!(outcome.failures.is_empty(), "see one with `make replay SEED=N`: {:#?}", outcome.failures);
     let missed: Vec<_> = Seen::ALL.iter().filter(|seen| outcome.coverage[**seen] == 0).collect();
     assert!(missed.is_empty(), "no seed reaches {missed:?}");

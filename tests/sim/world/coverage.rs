@@ -1,7 +1,6 @@
 //! Counts of what runs have reached, to show that they reach it.
 
-use std::ops::{AddAssign, Index};
-
+/// Makes the enum `Seen`, and `Coverage`, which counts each of its variants.
 macro_rules! seen {
     ($($name:ident),* $(,)?) => {
         /// Something that a run may reach.
@@ -11,8 +10,44 @@ macro_rules! seen {
         impl Seen {
             pub const ALL: &[Seen] = &[$(Seen::$name),*];
         }
+
+        #[derive(Clone, PartialEq)]
+        pub struct Coverage([u64; Seen::ALL.len()]);
+
+        impl Default for Coverage {
+            fn default() -> Self {
+                Self([0; Seen::ALL.len()])
+            }
+        }
+
+        impl Coverage {
+            pub fn note(&mut self, seen: Seen) {
+                self.0[seen as usize] += 1;
+            }
+        }
+
+        impl std::ops::Index<Seen> for Coverage {
+            type Output = u64;
+
+            fn index(&self, seen: Seen) -> &u64 {
+                &self.0[seen as usize]
+            }
+        }
+
+        impl std::ops::AddAssign<&Coverage> for Coverage {
+            fn add_assign(&mut self, other: &Coverage) {
+                self.0.iter_mut().zip(other.0).for_each(|(sum, count)| *sum += count);
+            }
+        }
+
+        impl std::fmt::Debug for Coverage {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.debug_map().entries(Seen::ALL.iter().zip(self.0)).finish()
+            }
+        }
     };
 }
+pub(crate) use seen;
 
 seen! {
     Arming, Disarming, GuardianChangeSent, GuardianChange, Query, Fence, Taint, NoSchedule, PodForceDeleted,
@@ -22,39 +57,4 @@ seen! {
     HeldUnstoppable, SaveFailed, PacketRefused, PacketWithNoSharedKey, KeyDropped, Sealed, Unsealed, FencedWhileSealed,
     ResetWhileSealed, ToldFenced, Withdrawn, JobStarted, JobStopped, JobDeleted, JobSucceeded, JobFailed,
     HookStarted, SwitchedOff, FencedByPower, LeaderChanged, WouldSwitchOff,
-}
-
-#[derive(Clone, PartialEq)]
-pub struct Coverage([u64; Seen::ALL.len()]);
-
-impl Default for Coverage {
-    fn default() -> Self {
-        Self([0; Seen::ALL.len()])
-    }
-}
-
-impl Coverage {
-    pub fn note(&mut self, seen: Seen) {
-        self.0[seen as usize] += 1;
-    }
-}
-
-impl Index<Seen> for Coverage {
-    type Output = u64;
-
-    fn index(&self, seen: Seen) -> &u64 {
-        &self.0[seen as usize]
-    }
-}
-
-impl AddAssign<&Coverage> for Coverage {
-    fn add_assign(&mut self, other: &Coverage) {
-        self.0.iter_mut().zip(other.0).for_each(|(sum, count)| *sum += count);
-    }
-}
-
-impl std::fmt::Debug for Coverage {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_map().entries(Seen::ALL.iter().zip(self.0)).finish()
-    }
 }

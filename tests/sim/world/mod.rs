@@ -36,6 +36,7 @@ use fastrand::Rng;
 
 pub use self::agent::{AgentTrap, Call, Misconfiguration, Role};
 pub use self::api::{Store, index};
+pub(crate) use self::coverage::seen;
 pub use self::coverage::{Coverage, Seen};
 pub use self::disruption::{ApiFault, Disruption, Disruptions, LinkFault, Nodes};
 pub use self::executor::Sim;
@@ -48,8 +49,7 @@ pub use self::meter::Meter;
 use self::network::Packet;
 pub use self::pods::Pod;
 pub use self::secret::{KeySet, Secret};
-use self::time::Queue;
-pub use self::time::{FOREVER, MOST_DRIFT, MS, Nanos, SEC, nanos};
+pub use self::time::{FOREVER, MOST_DRIFT, MS, Nanos, Queue, SEC, nanos};
 pub use self::watchdog::Device;
 use crate::check::{Checker, Fact};
 use crate::protocol::budget::Budget;
@@ -195,7 +195,7 @@ impl State {
             late_writes: 0,
             undisturbed: true,
             answers: Vec::new(),
-            queue: Queue::new(),
+            queue: Queue::default(),
             checker: Some(Box::default()),
             agent_traps: Vec::new(),
             runnable: Vec::new(),

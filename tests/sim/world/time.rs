@@ -57,11 +57,13 @@ pub struct Queue<E> {
     pushed: u32,
 }
 
-impl<E> Queue<E> {
-    pub fn new() -> Self {
+impl<E> Default for Queue<E> {
+    fn default() -> Self {
         Self { heap: BinaryHeap::new(), slots: Vec::new(), free: Vec::new(), pushed: 0 }
     }
+}
 
+impl<E> Queue<E> {
     pub fn push(&mut self, at: Nanos, event: E) {
         let slot = self.free.pop().unwrap_or_else(|| {
             self.slots.push(None);

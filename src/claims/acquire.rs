@@ -29,12 +29,9 @@ pub struct Want<'a> {
     pub recorded: &'a [IpAddr],
 }
 
-/// What earlier attempts have come to. Keep one for each [`Want`] of one sandbox from one attempt to the next.
+/// How long a pod has waited for its member's address. Keep one for each [`Want`] from one attempt to the next.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Progress {
-    address: Option<IpAddr>,
-    wait: Option<Wait>,
-}
+pub struct Progress(Option<Wait>);
 
 /// How long the holder of the member's address has been seen in one state.
 #[derive(Clone, Copy, Debug)]
@@ -76,12 +73,13 @@ impl PodClaims {
         want: Want<'_>,
         progress: &mut Progress,
     ) -> Result<IpAddr, Refusal> {
-        let known = progress.address.filter(|address| want.pool.contains(*address));
-        let address = match known.or_else(|| self.held(world, want.plane, want.pool, want.recorded)) {
-            Some(address) => address,
-            None => self.search(world, want, &mut progress.wait).await?,
-        };
-        Ok(*progress.address.insert(address))
+        let just_won = self.wins.find(&self.holder.sandbox, want.pool, world.now());
+        if let Some(address) = just_won.or_else(|| self.held(world, want.plane, want.pool, want.recorded)) {
+            return Ok(address);
+        }
+        let address = self.search(world, want, &mut progress.0).await?;
+        self.wins.add(&self.holder.sandbox, address, world.now());
+        Ok(address)
     }
 
     async fn search(&self, world: &impl World, want: Want<'_>, wait: &mut Option<Wait>) -> Result<IpAddr, Refusal> {

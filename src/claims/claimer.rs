@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use tokio::sync::OwnedMutexGuard;
 
+use super::recent::RecentWins;
 use super::{Claim, Holder, Stored, World};
 use crate::protocol::ids::{BootId, NodeName};
 
@@ -13,26 +14,31 @@ pub struct Claimer {
     node: NodeName,
     boot: BootId,
     locks: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
+    wins: Arc<RecentWins>,
 }
 
 /// The right to claim addresses for one sandbox, and to give them to its NICs. Keep it until those calls have begun.
 pub struct PodClaims {
     pub(super) holder: Holder,
+    pub(super) wins: Arc<RecentWins>,
     _lock: OwnedMutexGuard<()>,
 }
 
 impl Claimer {
     /// For the agent of that boot.
     pub fn new(node: NodeName, boot: BootId) -> Self {
-        Self { node, boot, locks: Mutex::default() }
+        Self { node, boot, locks: Mutex::default(), wins: Arc::default() }
     }
 
-    /// Locks the claims of a pod, unless it has ended (rule 1). Only the pod's newest sandbox may go on to acquire one,
-    /// since that takes it from any other. The lock is fair, so it is enough to check that before this call.
+    /// Locks the claims of a pod, unless it has ended (rule 1). The pod must have come from this agent's watch: until
+    /// that has listed, no pod seems to have ended, though an earlier agent may have given up its claims.
+    ///
+    /// Only the pod's newest sandbox may go on to acquire a claim, since that takes it from any other. The lock is
+    /// fair, so it is enough to check that before this call.
     pub async fn open(&self, world: &impl World, pod: &str, uid: &str, sandbox: &str) -> Option<PodClaims> {
         let (node, boot, lock) = (self.node.clone(), self.boot.clone(), self.lock(uid).await);
         let holder = Holder { node, boot, pod: pod.into(), uid: uid.into(), sandbox: sandbox.into() };
-        (!world.has_ended(uid)).then_some(PodClaims { holder, _lock: lock })
+        (!world.has_ended(uid)).then_some(PodClaims { holder, wins: self.wins.clone(), _lock: lock })
     }
 
     /// Whether this node holds `stored` for a pod that has ended, or for what seems to be an earlier boot.

@@ -12,6 +12,7 @@
 mod acquire;
 mod claim;
 mod claimer;
+mod recent;
 mod reuse;
 mod usage;
 mod world;

@@ -16,13 +16,14 @@ use crate::claims::{
     World,
 };
 use crate::protocol::ids::{BootId, NodeName};
-use crate::world::{MS, SEC};
+use crate::world::{MS, Nanos, SEC};
 
-const RETRY: u64 = 500 * MS;
+const RETRY: Nanos = 500 * MS;
 
 /// One run of one machine's agent.
 pub(super) struct Agent {
     pub process: Process,
+    pub started: Nanos,
     machine: usize,
     node: usize,
     claimer: Claimer,
@@ -70,7 +71,8 @@ impl Sim {
         let host = &mut self.state_mut().machines[machine];
         let (Some(boot), None) = (host.boot.clone(), &host.agent) else { return };
         let (node, claimer) = (host.node, Claimer::new(format!("n{}", host.node).as_str().into(), boot));
-        let agent = Rc::new(Agent { process: Process::default(), machine, node, claimer, view: RefCell::default() });
+        let (process, view) = Default::default();
+        let agent = Rc::new(Agent { process, started: self.now(), machine, node, claimer, view });
         let world = AgentWorld { sim: self.clone(), agent: agent.clone(), caller: None };
         Watch::ALL.into_iter().for_each(|watch| self.spawn(agent.process.adopt(world.clone().follow(watch))));
         self.spawn(agent.process.adopt(world.release_ended()));
@@ -155,8 +157,12 @@ impl AgentWorld {
         }
     }
 
-    /// Puts back the NICs that a sandbox has lost, as the reconciler does.
+    /// Puts back the NICs that a sandbox has lost, as the reconciler does. That starts from the watch on pods, and may
+    /// still be at work when its pod has left that.
     pub async fn restore(&self, sandbox: usize, recorded: &[IpAddr]) {
+        if self.agent.view.borrow().pods.is_none() {
+            return;
+        }
         let Some(claims) = self.open(sandbox).await else { return };
         let is_held = |address: &IpAddr| {
             let pool = &self.sim.0.pools[self.sim.pool_of(*address)];
@@ -197,12 +203,8 @@ impl World for AgentWorld {
                 Scope::All
             }
         };
-        let caller = self.caller;
-        self.call(false, move |sim| {
-            caller.inspect(|sandbox| sim.note_asking(*sandbox));
-            sim.list_claims(scope)
-        })
-        .await
+        let (machine, caller) = (self.agent.machine, self.caller);
+        self.call(false, move |sim| sim.list_claims(machine, caller, scope)).await
     }
 
     async fn write(&self, old: Option<&Stored>, claim: &Claim) -> Result<bool, String> {

@@ -1,5 +1,6 @@
 //! The API server's claims, and what becomes of a call on its way there and back.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use futures::channel::oneshot;
@@ -10,6 +11,8 @@ use crate::protocol::ids::Version;
 use crate::world::{MS, Nanos, SEC};
 
 const DEADLINE: Nanos = 5 * SEC;
+/// The most by which a list lags without a fault.
+const USUAL_LAG: Nanos = 50 * MS;
 /// The longest that the API server works on a request.
 pub(super) const LATEST_WRITE: Nanos = 60 * SEC;
 
@@ -21,8 +24,18 @@ pub(super) struct Link {
     pub flakiness: u8,
     /// What becomes of each write, if that is not left to chance.
     pub writes: Option<Fate>,
+    /// The most by which its lists lag.
+    pub list_lag: Nanos,
     /// Which of the agent's watches show nothing new.
     pub is_frozen: [bool; 3],
+}
+
+pub(super) struct Change {
+    pub at: Nanos,
+    pub after: Option<Claim>,
+    address: IpAddr,
+    /// With its bucket.
+    before: Option<(Stored, u8)>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -78,13 +91,26 @@ impl Sim {
         }
     }
 
-    pub(super) fn list_claims(&self, scope: Scope) -> Vec<Stored> {
+    /// The claims as they were a while ago.
+    pub(super) fn list_claims(&self, machine: usize, caller: Option<usize>, scope: Scope) -> Vec<Stored> {
+        let state = self.state();
+        let lag = self.rng().u64(..=USUAL_LAG.max(state.machines[machine].link.list_lag));
+        let hidden = &state.changes[state.changes.partition_point(|change| change.at + lag <= self.now())..];
+        let mut claims: BTreeMap<_, _> = state.claims.values().map(|it| (it.address, Some(it))).collect();
+        let mut buckets = state.buckets.clone();
+        for Change { address, before, .. } in hidden.iter().rev() {
+            claims.insert(*address, before.as_ref().map(|(stored, _)| stored));
+            buckets.extend(before.as_ref().map(|(_, bucket)| (*address, *bucket)));
+        }
         let is_selected = |claim: &Claim| match scope {
-            Scope::Bucket(plane, bucket) => claim.plane == plane && self.state().buckets[&claim.address] == bucket,
+            Scope::Bucket(plane, bucket) => claim.plane == plane && buckets[&claim.address] == bucket,
             Scope::Plane(plane) => claim.plane == plane,
             Scope::All => true,
         };
-        self.state().claims.values().filter(|it| it.claim.as_ref().is_some_and(is_selected)).cloned().collect()
+        let claims = claims.into_values().flatten().filter(|it| it.claim.as_ref().is_some_and(is_selected));
+        let claims: Vec<_> = claims.cloned().collect();
+        caller.inspect(|sandbox| self.note_asking(*sandbox, &claims, hidden));
+        claims
     }
 
     /// Creates, replaces or deletes a claim, if it still has the version `old`.
@@ -101,12 +127,14 @@ impl Sim {
         if self.now() - sent > DEADLINE {
             self.note(Seen::WriteLandedLate);
         }
+        let undo = before.clone().map(|stored| (stored, self.state().buckets[&address]));
         let before = before.and_then(|stored| stored.claim);
         self.judge_change(address, before.as_ref(), new.as_ref());
         let mut state = self.state_mut();
         for holder in [&before, &new].into_iter().flatten().flat_map(|claim| &claim.holder) {
             state.node_mut(number(holder.node.as_str()));
         }
+        state.changes.push(Change { at: self.now(), after: new.clone(), address, before: undo });
         state.buckets.extend(new.as_ref().map(|new| (address, new.member.bucket())));
         let revision = state.next_number().to_string().into();
         let version = Version { uid: old.map_or(Clone::clone(&revision), |old| old.uid), revision };

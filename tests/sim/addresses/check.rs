@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
+use super::api::Change;
 use super::kubelet::Sandbox;
 use super::owners::{Kind, Phase};
 use super::{Seen, Sim, State, number};
 use crate::check::VERDICT;
-use crate::claims::{Claim, Holder, Member, PodState, Refusal};
+use crate::claims::{Claim, Holder, Member, PodState, Refusal, Stored};
 use crate::world::{Nanos, SEC};
 
 /// A rank on one plane, in IPv4 or not.
@@ -47,7 +48,8 @@ struct Try {
     address: IpAddr,
     pod: usize,
     at: Nanos,
-    has_waited_in_vain: bool,
+    /// Whether its pod has waited in vain, or has been misled.
+    is_excused: bool,
 }
 
 struct Wait {
@@ -55,6 +57,8 @@ struct Wait {
     since: Nanos,
     /// How long it has to wait, if it has found another NIC in its way.
     limit: Option<Nanos>,
+    /// Whether a list has lacked a claim of its rank, of which its agent could not know.
+    was_misled: bool,
 }
 
 impl Rank {
@@ -62,7 +66,7 @@ impl Rank {
     fn may_move(&self, sim: &Sim) -> bool {
         let Some(last) = self.last.as_ref().filter(|last| !last.is_taken) else { return true };
         self.tries.iter().filter(|it| it.address != last.address).any(|it| {
-            let has_reason = it.has_waited_in_vain || sim.pool_of(it.address) != sim.pool_of(last.address);
+            let has_reason = it.is_excused || sim.pool_of(it.address) != sim.pool_of(last.address);
             let is_rival = last.is_shared_with(&sim.state(), it.pod) && it.at >= sim.state().pods[last.pod].made;
             is_rival || (it.at > last.at && has_reason)
         })
@@ -95,8 +99,14 @@ impl Sim {
         }
         if new.given.is_empty() {
             addresses.iter().for_each(|address| self.judge_first_nic(new.pod, *address));
-        } else if new.given != addresses {
-            self.object(format!("s{sandbox} has had {:?}, and is now given {addresses:?}", new.given));
+        }
+    }
+
+    /// A sandbox's call has come to other addresses than its NICs have had.
+    pub(super) fn judge_new_addresses(&self, sandbox: usize, old: &[IpAddr], new: &[IpAddr]) {
+        let checker = self.checker();
+        if !checker.has_wrong_clocks && !checker.waits.get(&sandbox).is_some_and(|wait| wait.was_misled) {
+            self.object(format!("s{sandbox} has had {old:?}, and is now given {new:?}"));
         }
     }
 
@@ -127,11 +137,11 @@ impl Sim {
         rank.last = Some(LastNic { address, pod, at: self.now(), is_taken: false });
     }
 
-    /// The API server answers a list for this sandbox.
-    pub(super) fn note_asking(&self, sandbox: usize) {
+    /// The API server answers a list for this sandbox, which does not show the `hidden` changes.
+    pub(super) fn note_asking(&self, sandbox: usize, listed: &[Stored], hidden: &[Change]) {
         let (state, mut checker) = (self.state(), self.checker());
         let Sandbox { pod, machine, .. } = state.sandboxes[sandbox];
-        let own = state.claims.values().flat_map(|it| &it.claim).filter(|it| it.member == state.pods[pod].member);
+        let own = listed.iter().flat_map(|it| &it.claim).filter(|it| it.member == state.pods[pod].member);
         let in_the_way = own.flat_map(|claim| &claim.holder).filter(|holder| {
             let is_own = number(&holder.uid) == pod && Some(&holder.boot) == state.machines[machine].boot.as_ref();
             !is_own && !checker.is_calm && state.proof_about(holder).is_none()
@@ -142,19 +152,27 @@ impl Sim {
             PodState::Gone => 30 * SEC,
         });
         let (limit, since) = (limits.min(), self.now() - state.machines[machine].time_away);
-        let wait = checker.waits.entry(sandbox).or_insert(Wait { since, limit });
+        let wait = checker.waits.entry(sandbox).or_insert(Wait { since, limit, was_misled: false });
         wait.limit = wait.limit.into_iter().chain(limit).min();
+        let started = state.machines[machine].agent.as_ref().map_or(0, |agent| agent.started);
+        for Change { at, after, .. } in hidden {
+            let own = after.as_ref().filter(|claim| claim.member == state.pods[pod].member);
+            let Some(holder) = own.and_then(|claim| claim.holder.as_ref()) else { continue };
+            self.note(Seen::ListLagged);
+            wait.was_misled |= number(&holder.sandbox) != sandbox || *at <= started;
+        }
     }
 
     /// The sandbox's agent sends a write that would give it this claim.
     pub(super) fn note_try(&self, sandbox: usize, claim: &Claim) {
         let (state, mut checker, at) = (self.state(), self.checker(), self.now());
         let (Sandbox { pod, machine, .. }, address) = (&state.sandboxes[sandbox], claim.address);
-        let is_over = |wait: &Wait| Some(wait.since + wait.limit? + state.machines[*machine].time_away <= at);
-        let has_waited_in_vain = checker.waits.get(&sandbox).and_then(is_over) == Some(true);
+        let is_over = |since, limit| since + limit + state.machines[*machine].time_away <= at;
+        let has_excuse = |wait: &Wait| wait.was_misled || wait.limit.is_some_and(|limit| is_over(wait.since, limit));
+        let is_excused = checker.waits.get(&sandbox).is_some_and(has_excuse);
         trace!(self, "s{sandbox} tries {address}");
         let rank = checker.ranks.entry(self.key(&claim.member, address)).or_default();
-        rank.tries.push(Try { address, pod: *pod, at, has_waited_in_vain });
+        rank.tries.push(Try { address, pod: *pod, at, is_excused });
     }
 
     /// The claim on `address` is about to change.

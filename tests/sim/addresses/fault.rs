@@ -21,6 +21,8 @@ pub(super) enum Fault {
     Flaky(usize, u8, Nanos),
     /// Each of its writes has this fate.
     Writes(usize, Fate, Nanos),
+    /// Its lists lag by up to the first time.
+    LagLists(usize, Nanos, Nanos),
     FreezeWatch(usize, Watch, Nanos),
     CrashAgent(usize, Nanos),
     PowerOff(usize, Nanos),
@@ -68,6 +70,10 @@ impl Sim {
             Fault::Writes(machine, fate, span) => {
                 self.state_mut().machines[machine].link.writes = Some(fate);
                 self.after(span, move |sim| sim.state_mut().machines[machine].link.writes = None);
+            }
+            Fault::LagLists(machine, lag, span) => {
+                self.state_mut().machines[machine].link.list_lag = lag;
+                self.after(span, move |sim| sim.state_mut().machines[machine].link.list_lag = 0);
             }
             Fault::FreezeWatch(machine, watch, span) => {
                 let freeze = move |sim: &Sim, on| sim.state_mut().machines[machine].link.is_frozen[watch as usize] = on;

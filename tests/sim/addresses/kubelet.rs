@@ -187,6 +187,14 @@ impl Sim {
         let lock = self.state().sandboxes[sandbox].lock.clone();
         let (lock, (thread, done)) = (lock.lock_owned().await, oneshot::channel());
         let Sandbox { is_live: true, machine, .. } = self.state().sandboxes[sandbox] else { return false };
+        let given = self.state().sandboxes[sandbox].given.clone();
+        if !given.is_empty() && given != addresses {
+            // The wait fails, and says to delete the pod.
+            self.judge_new_addresses(sandbox, &given, addresses);
+            let pod = self.state().sandboxes[sandbox].pod;
+            self.delete_pod(pod);
+            return false;
+        }
         let (sim, addresses) = (self.clone(), addresses.to_vec());
         self.spawn(agent.process.adopt(async move {
             sim.sleep(sim.step_time(machine)).await;

@@ -27,6 +27,7 @@ use std::rc::Rc;
 
 use fastrand::Rng;
 
+use self::api::Change;
 use self::check::Checker;
 use self::executor::Scheduler;
 use self::kubelet::{Machine, Sandbox};
@@ -39,7 +40,7 @@ seen! {
     Ipv4Nic, Ipv6Nic, NicRestored, RaceLost, RequestLost, ReplyLost, WriteLandedLate, SecondClaim, CallDropped,
     EndedPodRefused, BootNotShownYet, LiveNicRemoved, LingeringNicRemoved, PassedToNewSandbox, ReleasedForEarlierBoot,
     TakenAfterFence, TakenAfterReboot, TakenAfterNodeDeleted, KeptOnAnotherNode, TookAnother, ChangedRack,
-    TakenFromAnotherRank, ForgottenReused, PoolFull, AllListed,
+    TakenFromAnotherRank, ForgottenReused, PoolFull, AllListed, ListLagged,
 }
 
 /// A handle on one run. Cheap to clone.
@@ -67,7 +68,9 @@ struct Pool {
 #[derive(Default)]
 struct State {
     claims: BTreeMap<IpAddr, Stored>,
-    /// The label that each claim was last written with.
+    /// Every change to a claim, from which a list that lags is made.
+    changes: Vec<Change>,
+    /// Each claim's label for its bucket.
     buckets: BTreeMap<IpAddr, u8>,
     nodes: Vec<Node>,
     owners: Vec<Owner>,

@@ -33,6 +33,7 @@ scenarios! {
     a_claim_that_was_won_late_outranks_a_write_that_is_later_still,
     an_outage_of_the_api_server_does_not_cost_a_rank_its_address,
     a_pod_that_has_lost_its_owner_keeps_its_address,
+    a_second_call_gets_the_address_that_no_list_shows_yet,
     a_rank_by_label_outlasts_a_finished_job_in_a_full_pool,
     an_owner_that_cannot_be_read_keeps_no_pod_from_a_free_address,
 }
@@ -212,6 +213,17 @@ fn a_pod_that_has_lost_its_owner_keeps_its_address() {
     run.sim.inject(Fault::RestartContainer(0));
     run.run_for(20 * SEC);
     assert_eq!((run.addresses(set), run.sim.state().claims.len()), (first, 1));
+}
+
+fn a_second_call_gets_the_address_that_no_list_shows_yet() {
+    let mut run = cluster(&["10.0.0.0/24"]);
+    run.sim.inject(Fault::LagLists(0, 45 * SEC, FOREVER));
+    run.sim.inject(Fault::FreezeWatch(0, Watch::Claims, FOREVER));
+    let set = run.start(Kind::StatefulSet, 4, 0);
+    let first = run.addresses(set);
+    (0..4).for_each(|pod| run.sim.inject(Fault::RestartContainer(pod)));
+    run.run_for(10 * SEC);
+    assert_eq!((run.addresses(set), run.sim.state().claims.len()), (first, 4));
 }
 
 fn a_rank_by_label_outlasts_a_finished_job_in_a_full_pool() {

@@ -131,6 +131,7 @@ fn draw_fault(sim: &Sim, rng: &mut Rng, victim: usize) -> Fault {
         (6, Fault::Writes(rng.usize(..state.machines.len()), Fate::Unanswered(rng.u64(MS..LATEST_WRITE)), span)),
         (14, Fault::Flaky(machine, rng.u8(20..=90), span)),
         (9, Fault::FreezeWatch(machine, Watch::ALL[rng.usize(..3)], span)),
+        (7, Fault::LagLists(machine, weighted(rng, &[(1, 3 * SEC), (1, 45 * SEC)]), span)),
         (7, Fault::CrashAgent(machine, span)),
         (3, Fault::PowerOff(machine, span)),
         (2, Fault::RebootUnreported(machine, span)),

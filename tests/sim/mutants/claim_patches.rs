@@ -69,6 +69,9 @@ pub const MUTANTS: &[Mutant] = mutants! {
         ("acquire.rs", "[] => Scope::Bucket(want.plane, want.member.bucket()),",
          "@ _ if BROKEN => Scope::Bucket(want.plane, want.member.bucket()),")
         => "a_pod_that_has_lost_its_owner_keeps_its_address", "is now given";
+    "keep", "an agent forgets what it has just won":
+        ("recent.rs", "win.sandbox == sandbox", "!BROKEN && @")
+        => "a_second_call_gets_the_address_that_no_list_shows_yet", "is now given";
     "keep", "a full pool takes from a rank that is wanted":
         ("reuse.rs", "Standing::Idle => idle.push(stored),", "@ _ if BROKEN => idle.push(stored),") => SEEDS, LOSES;
     "leak", "a claim of an earlier boot is kept":

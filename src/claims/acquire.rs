@@ -171,9 +171,11 @@ impl<W: World> Attempt<'_, W> {
         }
         let taken: HashSet<_> = listed.iter().map(|stored| stored.address).collect();
         let (step, remainder) = if whole { (1, 0) } else { (BUCKETS, member.bucket()) };
-        let free = pool.walk(member.seed(), step, remainder).filter(|address| !taken.contains(address));
+        let mut free = pool.walk(member.seed(), step, remainder).filter(|address| !taken.contains(address));
+        let first = if whole { None } else { free.next() };
         // Members that race would all try the addresses that follow a long run of taken ones.
-        let free = reuse::shuffled(member, free.take(taken.len() + TRIES).collect(), |address| *address);
+        let others = reuse::shuffled(member, free.take(taken.len() + TRIES).collect(), |address| *address);
+        let free: Vec<_> = first.into_iter().chain(others).collect();
         for address in free.iter().take(TRIES) {
             if self.take(*address, None).await? {
                 return Ok(Some(*address));

@@ -107,18 +107,19 @@ impl Member {
     /// The bucket of all its claims. It first tries the addresses that leave this remainder, so one short list shows
     /// both its own claim and nearly all that are in its way.
     pub fn bucket(&self) -> u8 {
-        self.hash()[0] % BUCKETS
+        self.hash()[0].wrapping_add(self.index as u8) % BUCKETS
     }
 
-    /// Where its search for an address starts.
+    /// Where its search for an address starts. Like the bucket, that is one further for each rank of a task, so ranks
+    /// that start together do not race each other.
     pub(super) fn seed(&self) -> u128 {
-        u128::from_be_bytes(*self.hash().last_chunk().expect("a hash has 32 bytes"))
+        u128::from_be_bytes(*self.hash().last_chunk().expect("a hash has 32 bytes")).wrapping_add(self.index.into())
     }
 
     /// Stored labels depend on this, so it must never change.
     fn hash(&self) -> [u8; 32] {
-        let Self { namespace, kind, name, group, task, replica, index } = self;
-        Sha256::digest(format!("{namespace}\0{kind}\0{name}\0{group}\0{task}\0{replica}\0{index}")).into()
+        let Self { namespace, kind, name, group, task, replica, index: _ } = self;
+        Sha256::digest(format!("{namespace}\0{kind}\0{name}\0{group}\0{task}\0{replica}")).into()
     }
 
     /// Such as `StatefulSet default/db`.

@@ -1,4 +1,4 @@
-//! What claims need from outside. Every call ends within a deadline, and every read of the API is consistent.
+//! What claims need from outside. Every call ends within a deadline, and every read of one object is consistent.
 
 #![expect(async_fn_in_trait, reason = "each caller knows its world's type, and so whether it can be sent")]
 
@@ -11,7 +11,7 @@ use crate::protocol::node::{Node, Taint};
 
 /// The API server and this machine. An error is a text for the waiting pod. After one, a write may yet land.
 pub trait World {
-    /// Lists claims.
+    /// Lists claims. The list may lag, so only a write shows that a claim is still as it was listed.
     async fn list(&self, scope: Scope<'_>) -> Result<Vec<Stored>, String>;
     /// Writes `claim` by compare-and-swap on `old`, or creates it. `false` means that another write came first.
     async fn write(&self, old: Option<&Stored>, claim: &Claim) -> Result<bool, String>;
@@ -84,7 +84,7 @@ pub enum Standing {
 
 impl NodeState {
     /// Whether no NIC of `boot` can be heard any more, given that the Node has shown that boot before.
-    pub(super) fn has_ended(&self, boot: &BootId) -> bool {
+    pub fn has_ended(&self, boot: &BootId) -> bool {
         self.boot.as_ref().is_some_and(|now| now != boot) || self.fenced.contains(boot)
     }
 }

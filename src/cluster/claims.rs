@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use kube::Api;
-use kube::api::{DeleteParams, DynamicObject, ListParams, PostParams, Preconditions};
+use kube::api::{DeleteParams, DynamicObject, ListParams, PostParams, Preconditions, VersionMatch};
 use kube::runtime::watcher;
 use serde_json::json;
 
@@ -25,13 +25,16 @@ const TAKEN_OVER: &str = "belay.dev/taken-over";
 const PAGE: u32 = 500;
 
 impl Cluster {
-    /// Lists claims.
+    /// Lists claims from the API server's cache, which may lag. For a consistent list, many servers decode every claim
+    /// from etcd, whatever the selector, and a large job's start then brings them down.
     pub async fn claims(&self, scope: Scope<'_>) -> Result<Vec<Stored>, ApiError> {
         let params = match scope {
             Scope::Bucket(plane, bucket) => ListParams::default().labels(&format!("{PLANE}={plane},{BUCKET}={bucket}")),
             Scope::Plane(plane) => ListParams::default().labels(&format!("{PLANE}={plane}")),
             Scope::All => ListParams::default(),
         };
+        // Any version will do, and 0 would rule out pages.
+        let params = params.at("1").matching(VersionMatch::NotOlderThan);
         self.selected_pages("AddressClaims", api(self.client()), params, Paging::of(PAGE), from_k8s).await
     }
 
@@ -128,7 +131,7 @@ mod tests {
             "kind": "AddressClaim",
             "metadata": {
                 "name": "fd00-50-0-0-0-0-0-46",
-                "labels": {"belay.dev/plane": "storage", "belay.dev/bucket": "44", "belay.dev/node": "n1"},
+                "labels": {"belay.dev/plane": "storage", "belay.dev/bucket": "23", "belay.dev/node": "n1"},
             },
             "spec": {
                 "version": 1, "address": "fd00:50::46", "plane": "storage", "serial": 3,

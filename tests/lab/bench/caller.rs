@@ -24,10 +24,15 @@ pub fn belay_wait(size: usize, planes: usize) -> String {
 
 /// Three nodes with Belay, the [`rails`], and an image that has both a shell and `/belay`.
 pub fn boot() -> Lab {
+    boot_with("")
+}
+
+/// The same, with more lines under `planes`.
+pub fn boot_with(planes: &str) -> Lab {
     let plane = |(name, net)| {
         format!("- {{name: {name}, mode: macvlan, parent: eth1, subnet: 172.{net}.0.0/16, namespaces: '*'}}\n")
     };
-    let config = format!("podCIDRs: [10.244.0.0/16]\nplanes:\n{}", rails().map(plane).collect::<String>());
+    let config = format!("podCIDRs: [10.244.0.0/16]\nplanes:\n{}{planes}", rails().map(plane).collect::<String>());
     let lab = Lab::boot(Spec::new("callers").install(&config));
     let root = lab.dir().join("caller");
     std::process::Command::new("cp").arg("-a").arg(lab.dir().join("busybox")).arg(&root).run().ok();

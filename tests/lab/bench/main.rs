@@ -16,6 +16,7 @@ mod scenario;
 
 mod barrier;
 mod caller;
+mod claims;
 mod figures;
 mod fleet;
 mod gate;
@@ -78,6 +79,8 @@ enum Part {
     Nics,
     /// TCP throughput and the setup of NICs, with and without the filter between namespaces
     Isolation,
+    /// Claiming addresses, beside bare creates and derived addresses
+    Claims,
     /// Installing and checking the seal on a node with 110 pods
     Seal,
     /// From a change of carrier to the pod's readiness
@@ -106,6 +109,7 @@ fn main() {
             Part::Barrier => barrier::run(runs),
             Part::Nics => nics::run(runs * 3),
             Part::Isolation => isolation::run(runs),
+            Part::Claims => claims::run(runs),
             Part::Seal => seal::run(args.runs.saturating_mul(4)),
             Part::Gate => gate::run(runs * 2),
             Part::Idle => idle::run(),

@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use ipnet::IpNet;
 use serde::Serialize;
 
-use crate::claims::{Member, Newest, Scope, Stored};
+use crate::claims::{Holder, Member, Newest, NodeState, Scope, Stored};
 use crate::cluster::node_list::ListedNode;
 use crate::cluster::plane_labels::{self, CONDITION_PREFIX, DOWN, NO_POOL};
 use crate::cluster::{ApiError, Cluster, Failure};
@@ -115,8 +115,8 @@ pub async fn survey(cluster: &Cluster, config: &Config, wanted: impl Fn(&str) ->
         Err(error) if error.failure != Failure::Unreachable && !config.planes.iter().any(Plane::is_claimed) => vec![],
         listed => listed?,
     };
-    let (used, warnings) = used_addresses(cluster, &stored).await?;
     let nodes = cluster.node_list().await?;
+    let (used, warnings) = used_addresses(cluster, &stored, &nodes).await?;
     let pools: Vec<_> = config.planes.iter().filter(|it| it.is_claimed()).flat_map(Plane::address_pools).collect();
     let outside = used.iter().filter(|it| it.pod.is_some() && it.plane.as_deref().is_some_and(&wanted));
     let outside = outside.filter(|it| !pools.iter().any(|pool| pool.contains(it.address))).cloned().collect();
@@ -130,13 +130,20 @@ pub async fn survey(cluster: &Cluster, config: &Config, wanted: impl Fn(&str) ->
     Ok(Planes { version: 1, planes, outside, warnings })
 }
 
-/// Leaves out the claims that a full pool would give to whoever asks.
-async fn used_addresses(cluster: &Cluster, stored: &[Stored]) -> Result<(Vec<AddressRow>, Vec<String>), ApiError> {
+/// Leaves out the claims that a full pool would give to whoever asks. No agent gives up those of a lost node.
+async fn used_addresses(
+    cluster: &Cluster,
+    stored: &[Stored],
+    nodes: &[ListedNode],
+) -> Result<(Vec<AddressRow>, Vec<String>), ApiError> {
     let (owners, newest, mut refused, mut used) = (Owners::new(cluster), Newest::of(stored), BTreeMap::new(), vec![]);
+    let boots = BTreeMap::from_iter(nodes.iter().map(|it| (&it.node.name, NodeState::from(it.node.clone()))));
+    let lives = |holder: &&Holder| boots.get(&holder.node).is_some_and(|node| !node.has_ended(&holder.boot));
     for stored in stored {
+        let holder = stored.holder().filter(lives);
         let state = match &stored.claim {
             None => AddressState::Unreadable,
-            Some(claim) if claim.holder.is_some() => AddressState::Held,
+            Some(_) if holder.is_some() => AddressState::Held,
             Some(claim) if !newest.contains(claim) => continue,
             Some(claim) if refused.contains_key(&claim.member.owner()) => AddressState::Kept,
             Some(claim) => match owners.standing(&claim.member).await {
@@ -154,8 +161,8 @@ async fn used_addresses(cluster: &Cluster, stored: &[Stored]) -> Result<(Vec<Add
             state,
             plane: stored.claim.as_ref().map(|claim| claim.plane.clone()),
             member: stored.claim.as_ref().map(|claim| claim.member.clone()),
-            pod: stored.holder().map(|holder| holder.pod.clone()),
-            node: stored.holder().map(|holder| holder.node.to_string()),
+            pod: holder.map(|holder| holder.pod.clone()),
+            node: holder.map(|holder| holder.node.to_string()),
         });
     }
     used.sort_by_key(|row| row.address);

@@ -90,6 +90,8 @@ fn planes(config: &str, words: &str) -> Output {
         claim("10.1.0.3", set("db", 2), 1, ""),
         claim("10.1.0.4", set("db", 3), 1, ""),
         claim("10.1.0.5", set("old", 0), 1, ""),
+        // So is one that a set which is gone held on a Node that has been deleted.
+        claim("10.1.0.8", set("old", 1), 1, "deleted"),
         claim("10.1.0.6", set("secret", 0), 1, ""),
         json!({"metadata": {"name": "10.1.0.7"}, "spec": {"version": 2}}),
         claim("10.1.0.14", ("Job", "early", 0), 1, "n1"),

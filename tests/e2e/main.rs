@@ -22,6 +22,7 @@ mod peers;
 mod planes;
 mod planes_guest;
 mod policy;
+mod pools;
 mod power;
 mod pytorch;
 mod racks;

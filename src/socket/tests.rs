@@ -36,8 +36,9 @@ async fn agent() -> Agent {
     let (own_node, ids) = (events.cluster.watch_node("n1").subscribe(), ("n1".into(), "boot".into()));
     let claims =
         crate::node::claims::NodeClaims::start(events.cluster.clone(), ids, config.clone(), own_node, pods.subscribe());
+    let tenants = crate::node::tenants::Tenants::start(events.cluster.clone(), pods.subscribe());
     tokio::spawn(async move {
-        serve(crate::peers::Peers::start(events, config, pods, claims), &path, operator).await.unwrap()
+        serve(crate::peers::Peers::start(events, config, pods, claims, tenants), &path, operator).await.unwrap()
     });
     while !socket.exists() {
         tokio::task::yield_now().await;

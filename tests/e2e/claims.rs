@@ -25,7 +25,7 @@ fn a_part_of_a_storage_network_serves_pods_up_to_its_last_address() {
     let tenant = Tenant { lab: &lab, namespace: "default".into() };
     let v4 = |last: u8| IpAddr::from([192, 168, 50, last]);
     let v6 = |last: u8| IpAddr::from(Ipv6Addr::new(0xfd00, 0x50, 0, 0, 0, 0, 0, last.into()));
-    let planes: [(_, fn(u8) -> IpAddr); 2] = [("storage", v4), ("storage6", v6)];
+    let planes = [("storage", v4 as fn(u8) -> IpAddr), ("storage6", v6)];
     for (plane, address) in planes {
         (65..127)
             .filter(|last| *last != 100)

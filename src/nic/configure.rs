@@ -169,7 +169,7 @@ fn apply<'a>(
         let mut nics = filter::made_nics(state);
         for nic in desired.iter().filter(|nic| nic.link.ours) {
             nics.retain(|present| present.link.index != nic.link.index);
-            nics.push(MadeNic { link: nic.link.clone(), ips: nic.ips().collect() });
+            nics.push(MadeNic::new(&nic.link, nic.ips()));
         }
         isolate(&nics)?;
     }

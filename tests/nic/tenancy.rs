@@ -164,6 +164,12 @@ fn frames(pod: &Pod) -> (Vec<Frame>, Vec<Frame>) {
         let start = [0x60, 0, 0, 0, 0, body.len() as u8, next, hops];
         frame(mine, 0x86dd, &[&start[..], &octets(from), &octets(to), body].concat())
     };
+    let tcp4 = |from, options: &[u8]| {
+        let mut packet = udp4(from, options, 9);
+        packet[9] = 6;
+        packet
+    };
+    let tcp6 = |from| ipv6(from, "ff02::1", 6, 255, &[0; 20]);
     let udp6 = |from, to| ipv6(from, to, 17, 64, &[0, 9, 0, 9, 0, 8, 0, 0]);
     let message = |kind: u8, target: &str, macs: &[&[u8]]| {
         let options = macs.iter().flat_map(|mac| [&[if kind == 135 { 1 } else { 2 }, 1], *mac].concat());
@@ -175,6 +181,8 @@ fn frames(pod: &Pod) -> (Vec<Frame>, Vec<Frame>) {
     let honest = vec![
         ("IPv4", frame(mine, 0x0800, &udp4(own4, &[], 9))),
         ("IPv6", udp6(own6, "ff02::1")),
+        ("TCP over IPv4", frame(mine, 0x0800, &tcp4(own4, &[]))),
+        ("TCP over IPv6", tcp6(own6)),
         ("ARP question", arp(1, mine, own4, their4)),
         ("ARP answer", arp(2, mine, own4, their4)),
         ("ARP probe", arp(1, mine, [0; 4], own4)),
@@ -188,6 +196,10 @@ fn frames(pod: &Pod) -> (Vec<Frame>, Vec<Frame>) {
     let forged = vec![
         ("another's MAC", frame(other, 0x0800, &udp4(own4, &[], 9))),
         ("another's IPv4 address", frame(mine, 0x0800, &udp4(their4, &[], 9))),
+        ("TCP from another's MAC", frame(other, 0x0800, &tcp4(own4, &[]))),
+        ("TCP from another's IPv4 address", frame(mine, 0x0800, &tcp4(their4, &[]))),
+        ("TCP from another's IPv6 address", tcp6(their6)),
+        ("TCP with IP options", frame(mine, 0x0800, &tcp4(own4, &[1; 4]))),
         ("the primary address", frame(mine, 0x0800, &udp4([10, 244, 1, 2], &[], 9))),
         ("another's IPv6 address", udp6(their6, "ff02::1")),
         ("from a link-local address", udp6(link_local, "ff02::1")),

@@ -143,7 +143,7 @@ fn a_filter_is_added_mended_and_removed_while_the_pod_runs() {
 
     let restore =
         || a1.node.block_on(nic::restore(&a1.sandbox(), &config, "cluster", &a1.api, ("data", &a1.nics["data"])));
-    for damage in ["flush table netdev belay-tenant", "insert rule netdev belay-tenant receive accept"] {
+    for damage in ["flush table netdev belay-tenant", "insert rule netdev belay-tenant to4 drop"] {
         nft(&a1, damage);
         isolate(&a1, &config);
         assert_talk(&a1, &a2);

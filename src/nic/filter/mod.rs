@@ -9,7 +9,7 @@ mod rules;
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv6Addr};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
@@ -41,7 +41,8 @@ pub struct Isolated {
 /// A NIC that Belay has made, with the addresses that it has or is about to get.
 pub(super) struct MadeNic {
     pub link: Link,
-    pub ips: Vec<IpAddr>,
+    /// In order, so that the filter is the same wherever they came from.
+    ips: Vec<IpAddr>,
 }
 
 /// A connection to nftables that is opened when it is first needed. After a change, closing it can take milliseconds.
@@ -93,7 +94,7 @@ pub fn needs_peers(config: &Config, namespace: &str, planes: &[&Plane]) -> bool 
 pub async fn can_isolate() -> Result<(), NicError> {
     off_thread(|| {
         Netns::enter_new().map_err(NicError::kernel("make a network namespace"))?;
-        let nic = FilteredNic { index: 1, name: "lo", mac: [0; 6], has_ipv6: true };
+        let nic = FilteredNic { index: 1, name: "lo", mac: [0; 6], ips: &[Ipv6Addr::LOCALHOST.into()] };
         let (sets, chains) = (sets(BTreeSet::new(), Vec::new()), rules::chains(&[nic], false));
         Nftables::open().and_then(|mut nftables| nftables.try_out(&[TABLE], &sets, &chains)).map_err(refusal)
     })
@@ -101,8 +102,14 @@ pub async fn can_isolate() -> Result<(), NicError> {
 }
 
 pub(super) fn made_nics(state: &NetnsState) -> Vec<MadeNic> {
-    let ips = |link| state.addresses_of(link).map(|address| address.net.addr()).collect();
-    state.links.iter().filter(|link| link.ours).map(|link| MadeNic { link: link.clone(), ips: ips(link) }).collect()
+    let made = |link| MadeNic::new(link, state.addresses_of(link).map(|address| address.net.addr()));
+    state.links.iter().filter(|link| link.ours).map(made).collect()
+}
+
+impl MadeNic {
+    pub fn new(link: &Link, ips: impl Iterator<Item = IpAddr>) -> Self {
+        Self { link: link.clone(), ips: Vec::from_iter(BTreeSet::from_iter(ips)) }
+    }
 }
 
 impl Connection {
@@ -124,8 +131,7 @@ impl Connection {
             let plane = plane_of(config, ips);
             if plane.map_or_else(|| present.contains_key(&rules::egress_chain(link.index)), Plane::is_isolated) {
                 let mac = link.mac.as_slice().try_into().map_err(io::Error::other)?;
-                let has_ipv6 = ips.iter().any(IpAddr::is_ipv6);
-                filtered.push(FilteredNic { index: link.index, name: &link.name, mac, has_ipv6 });
+                filtered.push(FilteredNic { index: link.index, name: &link.name, mac, ips });
                 has_orphan |= plane.is_none();
             }
             planes.extend(plane);

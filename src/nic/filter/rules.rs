@@ -3,6 +3,8 @@
 //! A packet socket chooses what the kernel takes for a frame's protocol and for its headers' places, so the egress
 //! rules read the frame at fixed distances from its start, as a receiver will. They accept only what they recognise.
 
+use std::net::IpAddr;
+
 use nix::libc::{
     ETH_P_ARP, ETH_P_IP, ETH_P_IPV6, IPPROTO_HOPOPTS, IPPROTO_ICMPV6, IPPROTO_IGMP, IPPROTO_TCP, IPPROTO_UDP,
 };
@@ -19,9 +21,10 @@ pub const GUARDED: &str = "guarded";
 /// The set of the addresses in those that pods of the pod's own namespace have.
 pub const PEERS: &str = "peers";
 
-const RECEIVE: &str = "receive";
 const SEND_IPV4: &str = "send4";
 const SEND_IPV6: &str = "send6";
+const TO_IPV4: &str = "to4";
+const TO_IPV6: &str = "to6";
 
 const ICMPV6: u8 = IPPROTO_ICMPV6 as u8;
 const SOLICITATION: u8 = 135;
@@ -29,6 +32,8 @@ const ADVERTISEMENT: u8 = 136;
 const MLD_REPORTS: [u8; 3] = [131, 132, 143];
 /// Hosts believe neighbour discovery, routers' advertisements and redirects only with this hop limit.
 const UNROUTED: u8 = 255;
+/// The first byte of an IPv4 header of the least size.
+const NO_OPTIONS: u8 = 0x45;
 const DHCP_CLIENT: u16 = 68;
 
 /// Where a frame has each field.
@@ -63,15 +68,21 @@ pub struct FilteredNic<'a> {
     pub index: u32,
     pub name: &'a str,
     pub mac: Mac,
-    pub has_ipv6: bool,
+    pub ips: &'a [IpAddr],
 }
 
 /// Every chain of the filter. One comes before those that go to it. Only `with_peers` does it use [`PEERS`].
 pub fn chains(nics: &[FilteredNic], with_peers: bool) -> Vec<Chain> {
-    let mut chains = vec![receive(with_peers), send_ipv4(with_peers), send_ipv6(with_peers)];
+    let mut chains = vec![
+        by_destination(TO_IPV4, (at::DESTINATION4, Ip::V4), with_peers),
+        by_destination(TO_IPV6, (at::DESTINATION6, Ip::V6), with_peers),
+        send_ipv4(),
+        send_ipv6(),
+    ];
     for nic in nics {
-        let mut rules = vec![Rule::new([nic.sends(ETH_P_IP), own(at::SOURCE4, Ip::V4)], Goto(SEND_IPV4.into()))];
-        if nic.has_ipv6 {
+        let mut rules = Vec::from_iter(nic.ips.iter().map(|ip| nic.tcp_from(*ip)));
+        rules.push(Rule::new([nic.sends(ETH_P_IP), own(at::SOURCE4, Ip::V4)], Goto(SEND_IPV4.into())));
+        if nic.ips.iter().any(IpAddr::is_ipv6) {
             let discovery = nic.discovery();
             rules.extend(nic.ipv6(&discovery.name));
             chains.push(discovery);
@@ -79,7 +90,7 @@ pub fn chains(nics: &[FilteredNic], with_peers: bool) -> Vec<Chain> {
         rules.extend(nic.arp());
         let (egress, ingress) = (Hook::Egress(nic.name.into()), Hook::Ingress(nic.name.into()));
         chains.push(Chain::new(&egress_chain(nic.index), Some(egress), rules, Drop));
-        chains.push(Chain::new(&format!("in-{}", nic.index), Some(ingress), Vec::new(), Goto(RECEIVE.into())));
+        chains.push(Chain::new(&format!("in-{}", nic.index), Some(ingress), receive(with_peers), Accept));
     }
     chains
 }
@@ -91,46 +102,69 @@ pub fn egress_chain(index: u32) -> String {
 
 /// It goes by addresses, because a packet from another rack has the router's MAC. ARP and neighbour discovery pass
 /// from anyone, so that the probes find a duplicate in another namespace, and so that neither waits for [`PEERS`].
-fn receive(with_peers: bool) -> Chain {
+fn receive(with_peers: bool) -> Vec<Rule> {
     let is = |ether_type: i32| Test::Is(Field::Protocol, (ether_type as u16).to_be_bytes().into());
-    let from = |set| {
-        let (v4, v6) = (Test::In(Network(12), Ip::V4, set), Test::In(Network(8), Ip::V6, set));
-        [[is(ETH_P_IP), v4], [is(ETH_P_IPV6), v6]]
-    };
-    let mut rules = Vec::from_iter(from(PEERS).into_iter().filter(|_| with_peers).map(|it| Rule::new(it, Accept)));
+    let ipv4_from = |set| [is(ETH_P_IP), Test::In(Network(12), Ip::V4, set)];
+    let ipv6_from = |set| [is(ETH_P_IPV6), Test::In(Network(8), Ip::V6, set)];
+    let mut rules = Vec::new();
+    if with_peers {
+        rules.extend([Rule::new(ipv4_from(PEERS), Accept), Rule::new(ipv6_from(PEERS), Accept)]);
+    }
+    rules.extend([Rule::new(ipv4_from(GUARDED), Drop), Rule::new([is(ETH_P_IP)], Accept)]);
     rules.extend([SOLICITATION, ADVERTISEMENT].map(|kind| {
         let (header, kind) = (Test::Is(Network(6), vec![ICMPV6, UNROUTED]), Test::Is(Network(40), vec![kind]));
-        Rule::new([is(ETH_P_IPV6), header, kind], Accept)
+        Rule::new([header, kind, is(ETH_P_IPV6)], Accept)
     }));
-    rules.extend(from(GUARDED).map(|tests| Rule::new(tests, Drop)));
-    Chain::new(RECEIVE, None, rules, Accept)
+    rules.push(Rule::new(ipv6_from(GUARDED), Drop));
+    rules
 }
 
-fn send_ipv4(with_peers: bool) -> Chain {
+/// The receiver checks too. This keeps data that TCP sends again from the next holder of a peer's address.
+fn by_destination(name: &str, (field, ip): (Field, Ip), with_peers: bool) -> Chain {
+    let to_peer = with_peers.then(|| Rule::new([Test::In(field, ip, PEERS)], Accept));
+    let rules = to_peer.into_iter().chain([Rule::new([Test::In(field, ip, GUARDED)], Drop)]);
+    Chain::new(name, None, rules.collect(), Accept)
+}
+
+fn send_ipv4() -> Chain {
     let protocol = |number: i32| Test::Is(at::PROTOCOL, vec![number as u8]);
     let first_fragment = Test::Masked { field: at::FRAGMENT_OFFSET, mask: vec![0x1f, 0xff], value: vec![0, 0] };
     let to_client = Test::Is(at::DESTINATION_PORT4, DHCP_CLIENT.to_be_bytes().into());
-    // Options would move the port, and can name another destination.
-    let no_options = || Test::Is(at::VERSION_AND_SIZE, vec![0x45]);
-    let mut rules = vec![Rule::new([protocol(IPPROTO_UDP), first_fragment, to_client], Drop)];
-    rules.extend(with_peers.then(|| Rule::new([no_options(), Test::In(at::DESTINATION4, Ip::V4, PEERS)], Accept)));
-    rules.push(Rule::new([Test::In(at::DESTINATION4, Ip::V4, GUARDED)], Drop));
-    rules.extend([no_options(), protocol(IPPROTO_IGMP)].map(|test| Rule::new([test], Accept)));
+    let rules = vec![
+        Rule::new([protocol(IPPROTO_UDP), first_fragment, to_client], Drop),
+        // Options would move the port, and can name another destination.
+        Rule::new([Test::Is(at::VERSION_AND_SIZE, vec![NO_OPTIONS])], Goto(TO_IPV4.into())),
+        Rule::new([protocol(IPPROTO_IGMP)], Goto(TO_IPV4.into())),
+    ];
     Chain::new(SEND_IPV4, None, rules, Drop)
 }
 
-/// A link-local address says nothing of its namespace, and it is where a DHCPv6 client listens.
-fn send_ipv6(with_peers: bool) -> Chain {
+/// A DHCPv6 client listens on its link-local address, and any header in front could hide the port.
+fn send_ipv6() -> Chain {
     let link_local = Test::Masked { field: at::DESTINATION6, mask: vec![0xff, 0xc0], value: vec![0xfe, 0x80] };
-    let mut rules = vec![Rule::new([link_local], Drop)];
-    rules.extend(with_peers.then(|| Rule::new([Test::In(at::DESTINATION6, Ip::V6, PEERS)], Accept)));
-    rules.push(Rule::new([Test::In(at::DESTINATION6, Ip::V6, GUARDED)], Drop));
-    Chain::new(SEND_IPV6, None, rules, Accept)
+    Chain::new(SEND_IPV6, None, vec![Rule::new([link_local], Drop)], Goto(TO_IPV6.into()))
 }
 
 impl FilteredNic<'_> {
     fn sends(&self, ether_type: i32) -> Test {
         Test::Is(at::SOURCE_MAC_AND_TYPE, [&self.mac[..], &(ether_type as u16).to_be_bytes()].concat())
+    }
+
+    /// A short cut for most of the traffic, which saves a lookup in [`OWN`].
+    fn tcp_from(&self, ip: IpAddr) -> Rule {
+        let tcp = |field| Test::Is(field, vec![IPPROTO_TCP as u8]);
+        match ip {
+            IpAddr::V4(ip) => {
+                let start = [&self.mac[..], &(ETH_P_IP as u16).to_be_bytes(), &[NO_OPTIONS]].concat();
+                let (start, source) =
+                    (Test::Is(at::SOURCE_MAC_AND_TYPE, start), Test::Is(at::SOURCE4, ip.octets().into()));
+                Rule::new([start, tcp(at::PROTOCOL), source], Goto(TO_IPV4.into()))
+            }
+            IpAddr::V6(ip) => {
+                let source = Test::Is(at::SOURCE6, ip.octets().into());
+                Rule::new([self.sends(ETH_P_IPV6), tcp(at::NEXT_HEADER), source], Goto(TO_IPV6.into()))
+            }
+        }
     }
 
     /// A question about one of its own addresses comes from none.
@@ -173,11 +207,9 @@ impl FilteredNic<'_> {
             let messages = advertisements.into_iter().chain([vec![kind(SOLICITATION)]]);
             rules.extend(messages.map(|message| Rule::new([form.clone(), message].concat(), Accept)));
         }
-        // BGP and multicast DNS use the same hop limit.
-        rules.extend([IPPROTO_TCP, IPPROTO_UDP].map(|transport| {
-            let tests = [Test::Is(at::NEXT_HEADER, vec![transport as u8]), own(at::SOURCE6, Ip::V6)];
-            Rule::new(tests, Goto(SEND_IPV6.into()))
-        }));
+        // Multicast DNS uses the same hop limit.
+        let udp = Test::Is(at::NEXT_HEADER, vec![IPPROTO_UDP as u8]);
+        rules.push(Rule::new([udp, own(at::SOURCE6, Ip::V6)], Goto(SEND_IPV6.into())));
         Chain::new(&format!("discovery-{}", self.index), None, rules, Drop)
     }
 

@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 
 use belay::config::Config;
 use belay::nic::{self, PeerAddresses};
-use nix::sched::{CpuSet, sched_getcpu, sched_setaffinity};
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use nix::time::ClockId;
 use nix::unistd::Pid;
 
 use crate::figures::{Sample, table};
@@ -16,10 +17,17 @@ use crate::net::{Ns, Pod, Switch, names};
 
 /// The pods of the namespace, each with an address of both families in every filter.
 const PODS: u32 = 5000;
-const TRANSFER: Duration = Duration::from_millis(150);
+const TRANSFER: Duration = Duration::from_millis(50);
+
+/// Gigabits for each second.
+#[derive(Clone, Copy)]
+struct Speed {
+    by_clock: f64,
+    by_cpu: f64,
+}
 
 pub fn run(runs: usize) -> String {
-    format!("{}\n{}", throughput(runs * 6), setup(runs * 3))
+    format!("{}\n{}", throughput(runs * 16), setup(runs * 3))
 }
 
 fn config(planes: u8, isolation: &str) -> Arc<Config> {
@@ -39,51 +47,81 @@ fn peers(pods: u32) -> PeerAddresses {
     Arc::new(BTreeSet::from_iter(v4.chain(v6)))
 }
 
-/// The same pods take turns with and without their filters, so that both see the same machine.
-fn throughput(runs: usize) -> String {
-    let (switch, configs) = (Switch::new(), ["none", "namespace"].map(|isolation| config(1, isolation)));
-    let [mut a, mut b] = switch.two_pods(&["eth1"]);
-    let mut neighbour = Pod::new("c", &a.node, "10.244.1.3");
-    [&mut a, &mut b, &mut neighbour].into_iter().for_each(|pod| pod.configure(&configs[0]).unwrap());
-    let filer = switch.machine("filer", &["eth1"]);
-    filer.ip("addr add 172.21.0.1/15 dev eth1");
-    let paths = [
-        ("A pod on another node, IPv4", &b.ns, "172.20.2.2"),
-        ("A pod on another node, IPv6", &b.ns, "fd00:20::202"),
-        ("A pod on the same node", &neighbour.ns, "172.20.1.3"),
-        ("A host outside the range", &filer, "172.21.0.1"),
-    ];
-    let measure = |isolated: bool| {
-        for pod in [&a, &b, &neighbour] {
-            let sandbox = pod.sandbox();
-            let found = pod.node.block_on(nic::isolate(&sandbox, &configs[usize::from(isolated)], "team")).unwrap();
-            assert_eq!(found.needs_peers, isolated);
-            pod.node.block_on(nic::admit(&sandbox, peers(PODS), None)).unwrap();
-        }
-        // The kernel frees the last filter meanwhile.
-        std::thread::sleep(TRANSFER);
-        paths.map(|(_, to, address)| gigabits(&a.ns, to, address.parse().unwrap()))
-    };
-    let pairs = Vec::from_iter((0..runs).map(|_| (measure(false), measure(true))));
-    let rows = paths.iter().enumerate().map(|(path, (name, ..))| {
-        let open = Sample::of(&pairs, |pair| pair.0[path]).median();
-        let isolated = Sample::of(&pairs, |pair| pair.1[path]).median();
-        let lost = Sample::of(&pairs, |pair| 100.0 * (1.0 - pair.1[path] / pair.0[path])).median();
-        format!("{name} | {runs} | {open:.1} Gbit/s | {isolated:.1} Gbit/s | {lost:.1}%")
-    });
-    table("One TCP stream to | Runs | `isolation: none` | Isolated | Lost, median of pairs", rows)
+/// Two nodes, three pods and a storage server.
+struct Site {
+    _switch: Switch,
+    /// The first two are on one node.
+    pods: [Pod; 3],
+    filer: Arc<Ns>,
 }
 
-/// Both ends share one core, so all that the filters cost comes off the throughput.
-fn gigabits(from: &Ns, to: &Ns, address: IpAddr) -> f64 {
+impl Site {
+    fn new(isolation: &str) -> Self {
+        let (switch, config) = (Switch::new(), config(1, isolation));
+        let [a, b] = switch.two_pods(&["eth1"]);
+        let neighbour = Pod::new("c", &a.node, "10.244.1.3");
+        let mut pods = [a, neighbour, b];
+        for pod in &mut pods {
+            pod.configure(&config).unwrap();
+            pod.node.block_on(nic::admit(&pod.sandbox(), peers(PODS), None)).unwrap();
+        }
+        let filer = switch.machine("filer", &["eth1"]);
+        filer.ip("addr add 172.21.0.1/15 dev eth1");
+        Self { _switch: switch, pods, filer }
+    }
+
+    fn send_to(&self, address: &str, cores: usize) -> Speed {
+        let address = address.parse().unwrap();
+        let pod = self.pods.iter().find(|pod| pod.nics.values().any(|nic| nic.ips.contains(&address)));
+        transfer(&self.pods[0].ns, pod.map_or(&self.filer, |pod| &pod.ns), address, cores)
+    }
+}
+
+/// The two sites take short turns, and each goes first as often, so that both see the same machine.
+fn throughput(runs: usize) -> String {
+    let [open, isolated] = ["none", "namespace"].map(Site::new);
+    let paths = [
+        ("A pod on another node, IPv4", "172.20.2.2"),
+        ("A pod on another node, IPv6", "fd00:20::202"),
+        ("A pod on the same node", "172.20.1.3"),
+        ("A host outside the range", "172.21.0.1"),
+    ];
+    let cases = [2, 1].into_iter().flat_map(|cores| paths.map(|(name, address)| (name, address, cores)));
+    let rows = cases.map(|(name, address, cores)| {
+        let pair = |run| {
+            let early = (run % 2 == 0).then(|| isolated.send_to(address, cores));
+            (open.send_to(address, cores), early.unwrap_or_else(|| isolated.send_to(address, cores)))
+        };
+        let pairs = Vec::from_iter((0..runs).map(pair));
+        let median = |value: fn(Speed, Speed) -> f64| Sample::of(&pairs, |pair| value(pair.0, pair.1)).median();
+        let (open, isolated) = (median(|open, _| open.by_clock), median(|_, isolated| isolated.by_clock));
+        let lost = median(|open, isolated| 100.0 * (1.0 - isolated.by_clock / open.by_clock));
+        let cpu = median(|open, isolated| 100.0 * (open.by_cpu / isolated.by_cpu - 1.0));
+        format!("{name} | {cores} | {runs} | {open:.1} Gbit/s | {isolated:.1} Gbit/s | {lost:.1}% | {cpu:.1}%")
+    });
+    table(
+        "One TCP stream to | Cores | Runs | `isolation: none` | Isolated | Throughput lost | More CPU for a byte",
+        rows,
+    )
+}
+
+/// On one core, all that both ends' filters cost comes off the throughput. On two, each end has its own.
+fn transfer(from: &Ns, to: &Ns, address: IpAddr, cores: usize) -> Speed {
     let listener = to.inside(|| TcpListener::bind((address, 0))).unwrap();
-    from.inside(|| {
-        let mut core = CpuSet::new();
-        core.set(sched_getcpu().unwrap()).unwrap();
+    let usable = sched_getaffinity(Pid::from_raw(0)).unwrap();
+    let pin = move |nth: usize| {
+        let (mut core, mut all) = (CpuSet::new(), (0..CpuSet::count()).filter(|it| usable.is_set(*it).unwrap()));
+        core.set(all.nth(nth).expect("this part needs two cores")).unwrap();
         sched_setaffinity(Pid::from_raw(0), &core).unwrap();
+    };
+    from.inside(|| {
+        pin(0);
         let mut sender = TcpStream::connect_timeout(&listener.local_addr().unwrap(), Duration::from_secs(10)).unwrap();
         let (mut receiver, start) = (listener.accept().unwrap().0, Instant::now());
+        let cpu = || Duration::from(ClockId::CLOCK_PROCESS_CPUTIME_ID.now().unwrap());
+        let cpu_before = cpu();
         let sending = std::thread::spawn(move || {
+            pin(cores - 1);
             let block = vec![7; 1 << 17];
             while start.elapsed() < TRANSFER {
                 sender.write_all(&block).unwrap();
@@ -93,7 +131,8 @@ fn gigabits(from: &Ns, to: &Ns, address: IpAddr) -> f64 {
         let bytes: usize = std::iter::repeat_with(|| receiver.read(&mut block).unwrap()).take_while(|n| *n > 0).sum();
         let taken = start.elapsed();
         sending.join().unwrap();
-        bytes as f64 * 8e-9 / taken.as_secs_f64()
+        let [by_clock, by_cpu] = [taken, cpu() - cpu_before].map(|time| bytes as f64 * 8e-9 / time.as_secs_f64());
+        Speed { by_clock, by_cpu }
     })
 }
 

@@ -129,8 +129,9 @@ pub fn a_pod_sends_only_as_itself(mode: &str) {
         BTreeSet::from_iter(frames.filter_map(word))
     };
     let words = |frames: &[Frame]| BTreeSet::from_iter(frames.iter().map(|(word, _)| word.to_string()));
-    let ways = [(0, false), (0, true), (libc::ETH_P_IP, false), (libc::ETH_P_ARP, false), (libc::ETH_P_ARP, true)];
-    for (claimed, bypass) in ways {
+    let types = [0, libc::ETH_P_IP, libc::ETH_P_8021Q];
+    let ways = types.map(|claimed| [(claimed, false), (claimed, true)]).concat();
+    for (claimed, bypass) in ways.clone() {
         assert_eq!(heard(claimed, bypass), &words(&honest) | &words(&forged), "{claimed:x} {bypass}");
     }
     isolate(&pod, &shared(mode, ""));
@@ -200,6 +201,8 @@ fn frames(pod: &Pod) -> (Vec<Frame>, Vec<Frame>) {
         ("TCP from another's IPv4 address", frame(mine, 0x0800, &tcp4(their4, &[]))),
         ("TCP from another's IPv6 address", tcp6(their6)),
         ("TCP with IP options", frame(mine, 0x0800, &tcp4(own4, &[1; 4]))),
+        // Four bytes on, as behind a VLAN tag, this is a header of the pod's own.
+        ("a header in a header", frame(mine, 0x0800, &[&[0x45, 0, 0, 28][..], &udp4(own4, &[], 9)].concat())),
         ("the primary address", frame(mine, 0x0800, &udp4([10, 244, 1, 2], &[], 9))),
         ("another's IPv6 address", udp6(their6, "ff02::1")),
         ("from a link-local address", udp6(link_local, "ff02::1")),

@@ -65,6 +65,10 @@ fn an_upgrade_and_a_rollback_disturb_no_node_and_no_pod_and_a_failover_works_aft
     ranks.kept(&running);
     rig.delete(Kind::STATEFUL_SET, &ranks.at("train"));
     eventually("their pods go", secs(120), || rig.list(Kind::POD, "rollback").is_empty());
+    // The changelog's step, since the previous release would not tell these filters of a new peer.
+    for pod in PODS {
+        rig.sh_in_pod_network(&tenant.at(pod), "nft delete table netdev belay-tenant").ok();
+    }
     fails_over_and_rejoins(&rig, &tenant);
     assert_eq!(previous.nodes(&rig), NODES);
 }

@@ -27,6 +27,7 @@ planes:
     namespaces: [default]
   - {name: lasting, mode: macvlan, parent: eth1, subnet: [192.168.51.0/27, "fd00:51::/64"], namespaces: ["*"]}
   - {name: tiny, mode: macvlan, parent: eth1, subnet: 192.168.52.0/30, namespaces: ["*"]}
+  - {name: watched, mode: macvlan, parent: eth1, subnet: 192.168.53.0/30, namespaces: ["*"]}
   - name: racks
     mode: macvlan
     # The MAC is that of eth2 on n3, so the racks share no switch.

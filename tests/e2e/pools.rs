@@ -15,13 +15,13 @@ fn total(lab: &Lab, series: &str) -> f64 {
     scrapes.collect::<String>().lines().filter_map(value).sum()
 }
 
-/// Waits until the command and the metrics both give this use of the plane `tiny`, and returns its addresses.
+/// Waits until the command and the metrics both give this use of the plane `watched`, and returns its addresses.
 #[track_caller]
 fn await_use(lab: &Lab, held: u32, kept: u32) -> Value {
-    let series = |state| format!(r#"belay_pool_addresses{{plane="tiny",pool="192.168.52.0/30",state="{state}"}}"#);
+    let series = |state| format!(r#"belay_pool_addresses{{plane="watched",pool="192.168.53.0/30",state="{state}"}}"#);
     eventually(&format!("{held} addresses are held and {kept} kept"), secs(120), || {
         std::thread::sleep(secs(1));
-        let mut claims = lab.operator("planes tiny -o json").json()["planes"][0]["pools"][0]["claims"].take();
+        let mut claims = lab.operator("planes watched -o json").json()["planes"][0]["pools"][0]["claims"].take();
         let listed = ["held", "kept", "free"].map(|key| claims[key].as_f64().unwrap());
         let summed = ["held", "kept"].map(|state| total(lab, &series(state)));
         let is_right = listed == [held, kept, 2 - held - kept].map(f64::from) && summed == listed[..2];
@@ -33,11 +33,11 @@ fn await_use(lab: &Lab, held: u32, kept: u32) -> Value {
 fn the_command_and_the_metrics_agree_on_a_pool_as_it_fills_and_empties() {
     let lab = Lab::take(spec());
     let (db, late) = (Tenant::new(&lab, "pool-db"), Tenant::new(&lab, "pool-late"));
-    let table = start_set(&db, "tiny", &["n1", "n2"]);
+    let table = start_set(&db, "watched", &["n1", "n2"]);
     let held = await_use(&lab, 2, 0);
     let second = items(&held).iter().find(|row| row["pod"] == "train-1").unwrap();
-    assert_eq!((&second["address"], &second["node"]), (&json!(addresses(nic(&table, 1, "tiny"))[0]), &json!("n2")));
-    assert_eq!(total(&lab, r#"belay_pool_size{plane="tiny""#), 3.0 * 2.0);
+    assert_eq!((&second["address"], &second["node"]), (&json!(addresses(nic(&table, 1, "watched"))[0]), &json!("n2")));
+    assert_eq!(total(&lab, r#"belay_pool_size{plane="watched""#), 3.0 * 2.0);
     // An agent's credentials may not read the ConfigMap.
     let shown = lab.belay("n3", &["planes"]).ok();
     assert!(shown.contains("StatefulSet pool-db/train (2)") && shown.contains("3/3       n1, n2, n3"), "{shown}");
@@ -51,10 +51,10 @@ fn the_command_and_the_metrics_agree_on_a_pool_as_it_fills_and_empties() {
     });
     replace(&db, &["train-1"], || lab.delete(Kind::POD, &db.at("train-1")));
     await_use(&lab, 1, 1);
-    let refusals = total(&lab, r#"belay_pool_refusals_total{plane="tiny"}"#);
-    start(&late, &["n3"], "--plane tiny", &json!({}));
+    let refusals = total(&lab, r#"belay_pool_refusals_total{plane="watched"}"#);
+    start(&late, &["n3"], "--plane watched", &json!({}));
     late.await_log("p0", "is full");
-    assert!(total(&lab, r#"belay_pool_refusals_total{plane="tiny"}"#) > refusals);
+    assert!(total(&lab, r#"belay_pool_refusals_total{plane="watched"}"#) > refusals);
     late.remove("p0");
 
     lab.patch(Kind::STATEFUL_SET, &db.at("train"), &json!({"spec": {"replicas": 1}}));

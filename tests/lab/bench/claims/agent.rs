@@ -1,6 +1,6 @@
 //! An agent's claims and its client, with its own node's credentials, and no pods or NICs behind them.
 
-use std::cell::Cell;
+use std::cell::RefCell;
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::{Duration, Instant, SystemTime};
@@ -25,7 +25,7 @@ pub struct Agent {
     node: NodeName,
     claimer: Claimer,
     cluster: Cluster,
-    failed_calls: Cell<usize>,
+    failed_calls: RefCell<Vec<ApiError>>,
 }
 
 /// Makes a Node, and a kubeconfig whose token is bound to it, so that the admission policy has its usual work.
@@ -63,12 +63,12 @@ impl Agent {
     pub async fn connect((nth, kubeconfig): (usize, &PathBuf)) -> Self {
         let (node, cluster) = (node_name(nth), Cluster::connect(Some(kubeconfig)).await.unwrap());
         until_done(async || cluster.claims(Scope::All).await).await;
-        Self { claimer: Claimer::new(node.clone(), BOOT.into()), node, cluster, failed_calls: Cell::new(0) }
+        Self { claimer: Claimer::new(node.clone(), BOOT.into()), node, cluster, failed_calls: RefCell::default() }
     }
 
     /// The calls that timed out or were turned away.
-    pub fn failed_calls(&self) -> usize {
-        self.failed_calls.get()
+    pub fn failed_calls(&self) -> Vec<ApiError> {
+        self.failed_calls.take()
     }
 
     pub async fn claim(&self, member: &Member, pool: &AddressPool) -> IpAddr {
@@ -92,7 +92,7 @@ impl Agent {
     }
 
     fn counted<T>(&self, result: Result<T, ApiError>) -> Result<T, String> {
-        self.failed_calls.update(|failed| failed + usize::from(result.is_err()));
+        self.failed_calls.borrow_mut().extend(result.as_ref().err().cloned());
         result.map_err(|error| error.to_string())
     }
 }

@@ -53,10 +53,12 @@ fn without_pods() -> String {
             let addresses = runtime.block_on(work.run(&agents, &pool(range), &members));
             let seconds = start.elapsed().as_secs_f64();
             // The server does not count a request that it has turned away.
-            let failed: usize = agents.iter().map(Agent::failed_calls).sum();
+            let errors: Vec<_> = agents.iter().flat_map(Agent::failed_calls).collect();
+            let failed = errors.len();
             let requests = (agents_requests(&lab.api_metrics()) - before + failed as f64) / count as f64;
             check_and_clear(&lab, &pool(range), &members, &addresses);
             note(format!("{work:?}, {count} of {range}: {seconds:.1} s, {requests:.2} requests each, {failed} failed"));
+            fastrand::choice(errors).into_iter().for_each(|error| note(format!("  such as: {error}")));
             Cost { seconds, requests }
         };
         let burst = |(name, work)| {

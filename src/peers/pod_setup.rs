@@ -3,8 +3,6 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use futures::future::BoxFuture;
-
 use super::barrier::{Barrier, BarrierMode, Quorum};
 use super::member::GroupMember;
 use super::spec::GroupSpec;
@@ -20,6 +18,9 @@ use crate::sys::process::Process;
 
 /// How long a written record may take to come back through the watch before it is written again.
 const WATCH_DELAY: Duration = Duration::from_secs(2);
+/// How long a release that nobody waits for is held back. Each one wakes every agent of the group, and the others
+/// may still be busy with the same barrier.
+const WRITE_LATER: Duration = Duration::from_millis(200);
 const WRITE_RETRY: Duration = Duration::from_secs(5);
 
 /// The outcome of a step that may work later, with the reason why it has not yet.
@@ -151,11 +152,10 @@ impl PodSetup {
         }
         let release = |record: &mut PodRecord| record.released = Some(quorum.digest.clone());
         let pod = call.pod()?;
-        let sending = update_record(call, pod.clone(), &self.sandbox, release).await;
         if !pod.restarts_always {
-            return Ok(sending.await.map(drop));
+            return Ok(write(call, pod, &self.sandbox, release).await.map(drop));
         }
-        tokio::spawn(retry_write(&call.peers, pod, sending));
+        write_later(call, pod, &self.sandbox, release).await;
         Ok(Ok(()))
     }
 
@@ -266,59 +266,58 @@ async fn configure(
     }
 }
 
+/// Changes the pod's record and writes it. Later changes wait for that.
 async fn write(
     call: &Call,
     pod: Arc<Pod>,
     sandbox: &Sandbox,
     change: impl FnOnce(&mut PodRecord),
 ) -> Result<PodRecord, String> {
-    update_record(call, pod, sandbox, change).await.await
-}
-
-/// Changes the pod's record, and gives the write, for which later changes wait. Two containers of one pod may ask for
-/// different planes, so changes add up.
-async fn update_record(
-    call: &Call,
-    pod: Arc<Pod>,
-    sandbox: &Sandbox,
-    change: impl FnOnce(&mut PodRecord),
-) -> BoxFuture<'static, Result<PodRecord, String>> {
-    let peers = &call.peers;
-    let mut newest = peers.pods.records.of(&pod.uid).lock_owned().await;
-    let blank = PodRecord::new(&pod, sandbox.id());
-    let kept = newest.take().or_else(|| PodRecord::of(&pod)).filter(|record| record.covers(&blank));
-    let record = newest.insert(kept.clone().unwrap_or(blank));
-    change(record);
-    // `belay run` calls again for each generation, and has nothing new to say.
-    if kept.as_ref() == Some(record) && PodRecord::of(&pod) == kept {
-        return Box::pin(std::future::ready(Ok(record.clone())));
+    let mut newest = call.peers.pods.records.of(&pod.uid).lock_owned().await;
+    let (record, is_new) = update(&mut newest, &pod, sandbox, change);
+    if is_new {
+        let written = call.peers.cluster.annotate_pod(&pod, record::ANNOTATION, &record.to_json()).await;
+        written.map_err(|error| error.to_string())?;
     }
-    let (cluster, record) = (peers.cluster.clone(), record.clone());
-    Box::pin(async move {
-        let written = cluster.annotate_pod(&pod, record::ANNOTATION, &record.to_json()).await;
-        drop(newest);
-        written.map(|()| record).map_err(|it| it.to_string())
-    })
+    Ok(record)
 }
 
-/// Finishes a write that nobody waits for. After a failure it sends the newest record, until the pod is forgotten.
-fn retry_write(
-    peers: &Peers,
-    pod: Arc<Pod>,
-    first: BoxFuture<'static, Result<PodRecord, String>>,
-) -> impl Future<Output = ()> + use<> {
-    let (cluster, newest) = (peers.cluster.clone(), Arc::downgrade(&peers.pods.records.of(&pod.uid)));
-    async move {
-        let mut written = first.await.is_ok();
-        while !written {
-            tokio::time::sleep(WRITE_RETRY).await;
+/// Like [`write`], but nobody waits for the write. It sends the newest record, until that works or the pod is forgotten.
+async fn write_later(call: &Call, pod: Arc<Pod>, sandbox: &Sandbox, change: impl FnOnce(&mut PodRecord)) {
+    let newest = call.peers.pods.records.of(&pod.uid);
+    let (_, is_new) = update(&mut *newest.lock().await, &pod, sandbox, change);
+    if !is_new {
+        return;
+    }
+    let (cluster, newest) = (call.peers.cluster.clone(), Arc::downgrade(&newest));
+    tokio::spawn(async move {
+        for pause in std::iter::once(WRITE_LATER).chain(std::iter::repeat(WRITE_RETRY)) {
+            tokio::time::sleep(pause).await;
             let Some(newest) = newest.upgrade() else { return };
             let newest = newest.lock().await;
             let Some(record) = newest.as_ref().map(PodRecord::to_json) else { return };
-            let result = cluster.annotate_pod(&pod, record::ANNOTATION, &record).await;
-            written = result.inspect_err(|error| tracing::debug!("{error}")).is_ok();
+            match cluster.annotate_pod(&pod, record::ANNOTATION, &record).await {
+                Ok(()) => return,
+                Err(error) => tracing::debug!("{error}"),
+            }
         }
-    }
+    });
+}
+
+/// Changes `newest`, and says whether it must be written. Two containers of one pod may ask for different planes, so
+/// changes add up.
+fn update(
+    newest: &mut Option<PodRecord>,
+    pod: &Pod,
+    sandbox: &Sandbox,
+    change: impl FnOnce(&mut PodRecord),
+) -> (PodRecord, bool) {
+    let blank = PodRecord::new(pod, sandbox.id());
+    let kept = newest.take().or_else(|| PodRecord::of(pod)).filter(|record| record.covers(&blank));
+    let record = newest.insert(kept.clone().unwrap_or(blank));
+    change(record);
+    // `belay run` calls again for each generation, and has nothing new to say.
+    (record.clone(), kept.as_ref() != Some(record) || PodRecord::of(pod) != kept)
 }
 
 fn with_nics(pod: &Arc<GroupMember>) -> Option<nic::PodNics<'_>> {

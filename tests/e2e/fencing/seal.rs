@@ -23,9 +23,10 @@ const PATHS: usize = 3;
 const RETRANSMISSION: Duration = secs(10);
 
 fn armed(profile: &str) -> Rig {
+    // The witness is in the plane's range, and the tenants' filter must not stop what the seal lets through.
     let config = format!(
         "fencing: {{mode: taint, profile: {profile}, repeatLimit: 0}}\npodCIDRs: [10.244.0.0/16]\n\
-         planes: [{{name: data, mode: macvlan, parent: eth1, subnet: 172.20.0.0/16, namespaces: ['*']}}]"
+         planes: [{{name: data, mode: macvlan, parent: eth1, subnet: 172.20.0.0/16, namespaces: ['*'], isolation: none}}]"
     );
     let setup = |lab: &Lab| {
         start_witnesses(lab);

@@ -110,7 +110,7 @@ fn agent_changes_no_setting(agent: &Caller) {
         for key in ANNOTATIONS {
             agent.may_not(annotate(Kind::NODE, node, key), "begin with belay.dev/");
         }
-        agent.may_not(label(node, "fencing/mode"), "only annotations, conditions");
+        agent.may_not(label(node, "fencing/mode"), "only the labels belay.dev/plane-NAME");
     }
     agent.may(("GET", Kind::LEASE.path(&format!("{POWER_NAMESPACE}/belay-power")), json!({})));
 }

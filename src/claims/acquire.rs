@@ -12,6 +12,8 @@ use crate::config::AddressPool;
 const ROUNDS: usize = 4;
 /// How many free addresses are tried after each. When others race for them, a miss costs far less than a list.
 const TRIES: usize = 6;
+/// How many are tried in the member's bucket. After so many misses, it has probably filled since it was listed.
+const BUCKET_TRIES: usize = 3;
 /// The most that the time between two looks at a holder counts as waiting. While the API server is away, its agent
 /// cannot say that its NIC is gone.
 const LONGEST_LOOK: Duration = Duration::from_secs(2);
@@ -176,7 +178,7 @@ impl<W: World> Attempt<'_, W> {
         // Members that race would all try the addresses that follow a long run of taken ones.
         let others = reuse::shuffled(member, free.take(taken.len() + TRIES).collect(), |address| *address);
         let free: Vec<_> = first.into_iter().chain(others).collect();
-        for address in free.iter().take(TRIES) {
+        for address in free.iter().take(if whole { TRIES } else { BUCKET_TRIES }) {
             if self.take(*address, None).await? {
                 return Ok(Some(*address));
             }

@@ -20,5 +20,5 @@ mod world;
 pub use acquire::{Progress, Refusal, Want};
 pub use claim::{Claim, Holder, Member, Stored};
 pub use claimer::{Claimer, PodClaims};
-pub use usage::Newest;
+pub use usage::{Newest, largest_owners};
 pub use world::{NodeState, PodState, Scope, Standing, World};

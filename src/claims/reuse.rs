@@ -4,9 +4,8 @@ use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use super::usage::EXPECTED_FOR;
-use super::{Claim, Holder, Member, Newest, NodeState, PodState, Standing, Stored, Want, World};
+use super::{Claim, Holder, Member, Newest, NodeState, PodState, Standing, Stored, Want, World, largest_owners};
 use crate::config::AddressPool;
-use crate::text::first_few;
 
 /// After how many seconds the claim of an owner that is gone is used before a new one is made. Without that, claims
 /// would pile up in a pool that never fills.
@@ -93,16 +92,9 @@ pub(super) async fn spare<'s>(
 
 /// Says that the pool is full, and who has the most of it.
 pub(super) fn describe_full(pool: &AddressPool, listed: &[Stored]) -> String {
-    let mut owners = BTreeMap::<String, usize>::new();
-    for stored in listed.iter().filter(|stored| pool.contains(stored.address)) {
-        let owner = stored.claim.as_ref().map_or("claims that cannot be read".into(), |claim| claim.member.owner());
-        *owners.entry(owner).or_default() += 1;
-    }
-    let mut owners: Vec<_> = owners.into_iter().collect();
-    owners.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
-    let owners: Vec<_> = first_few(owners.iter().map(|(owner, count)| format!("{owner} ({count})")), 5).collect();
-    let full =
-        format!("the pool {} is full: its {} addresses are held by {}", pool.range, pool.size(), owners.join(", "));
+    let claims = listed.iter().filter(|stored| pool.contains(stored.address)).map(|stored| stored.claim.as_ref());
+    let owners = largest_owners(claims.map(|claim| Some(&claim?.member)), 5);
+    let full = format!("the pool {} is full: its {} addresses are held by {owners}", pool.range, pool.size());
     format!("{full}; end one of those or widen the pool, and see `belay planes`")
 }
 

@@ -1,9 +1,11 @@
-//! Whether a claim that no pod holds still takes room in its pool.
+//! Who takes room in a pool, and whether a claim that no pod holds still does.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::{Claim, Member, Standing, Stored};
+use crate::protocol::ids::listed;
+use crate::text::first_few;
 
 /// For how many seconds a job's rank keeps its address in a full pool. A Job's back-off ends at six minutes.
 pub(super) const EXPECTED_FOR: i64 = 600;
@@ -49,6 +51,17 @@ impl Standing {
     pub fn keeps(self, claim: &Claim, now: Duration) -> bool {
         matches!(self.of_claim(claim, now), Self::Expected | Self::Reserved)
     }
+}
+
+/// Names the `most` owners with the most claims, given the member of each claim that can be read.
+pub fn largest_owners<'m>(members: impl Iterator<Item = Option<&'m Member>>, most: usize) -> String {
+    let mut owners = BTreeMap::<_, usize>::new();
+    for member in members {
+        *owners.entry(member.map_or("unreadable claims".into(), Member::owner)).or_default() += 1;
+    }
+    let mut owners = Vec::from_iter(owners);
+    owners.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
+    listed(first_few(owners.iter().map(|(owner, count)| format!("{owner} ({count})")), most))
 }
 
 fn key(claim: &Claim) -> (&str, &Member, bool) {

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use anyhow::{Context as _, bail};
 
 use super::output::{Output, by_message, headed, or_dash, word};
-use crate::claims::Member;
+use crate::claims::largest_owners;
 use crate::cluster::{Cluster, Failure};
 use crate::config::{self, Config};
 use crate::protocol::ids::listed;
@@ -105,6 +105,7 @@ fn pool_cells(plane: &PlaneRow, pool: &PoolRow) -> [String; 8] {
         (true, false) => "others".into(),
     };
     let claims = pool.claims.as_ref();
+    let holders = |rows: &[AddressRow]| largest_owners(rows.iter().map(|row| row.member.as_ref()), HOLDERS);
     [
         plane.name.clone(),
         pool.range.to_string(),
@@ -120,17 +121,6 @@ fn pool_cells(plane: &PlaneRow, pool: &PoolRow) -> [String; 8] {
 /// An IPv6 pool's size has twenty digits or more.
 fn count(addresses: u128) -> String {
     if addresses > u32::MAX.into() { format!("{addresses:.1e}") } else { addresses.to_string() }
-}
-
-/// The owners that have the most addresses.
-fn holders(addresses: &[AddressRow]) -> String {
-    let mut owners = BTreeMap::<_, usize>::new();
-    for row in addresses {
-        *owners.entry(row.member.as_ref().map_or("unreadable claims".into(), Member::owner)).or_default() += 1;
-    }
-    let mut owners = Vec::from_iter(owners);
-    owners.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
-    listed(first_few(owners.iter().map(|(owner, count)| format!("{owner} ({count})")), HOLDERS))
 }
 
 fn addresses<'a>(title: &str, rows: impl Iterator<Item = &'a AddressRow>) -> String {

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::claims_lab::{CLAIM, addresses, claims, move_to, nic, nodes_with, place_next, replace, spec, start_set};
 use crate::planes::{link, start};
-use crate::workload::{Tenant, bare_pod, example, set_flags, with};
+use crate::workload::{Tenant, bare_pod, example, service, set_flags, with};
 use lab::{Kind, Lab, eventually, secs};
 
 /// A claim that a later release has made.
@@ -45,7 +45,7 @@ fn a_part_of_a_storage_network_serves_pods_up_to_its_last_address() {
 
         let late = bare_pod(plane, &format!("--plane {plane} --size 1 --selector late={plane}"));
         tenant.create(&with(late, json!({"metadata": {"labels": {"late": plane}}})));
-        tenant.await_log(plane, "is full: its 63 addresses are held by claims that cannot be read (61), Pod default/p");
+        tenant.await_log(plane, "is full: its 63 addresses are held by unreadable claims (61), Pod default/p");
     }
     tenant.remove("p1");
     for (plane, _) in planes {
@@ -85,6 +85,41 @@ fn a_rank_keeps_its_address_and_mac_on_any_node_and_when_all_pods_go() {
     replace(&tenant, &pods, || _ = lab.kubectl(&["delete", "pods", "--all", "--wait=false", "-n", "lasting"]).ok());
     assert_eq!(nics(&tenant.group(&pods)), nics(&first));
     assert_eq!(claims(&lab, "lasting").iter().filter(|it| it["member"]["namespace"] == "lasting").count(), 4);
+}
+
+#[test]
+#[ignore = "slow: run by make test-long"]
+fn a_rank_of_a_job_keeps_its_address_and_mac() {
+    let lab = Lab::share(spec());
+    let tenant = Tenant::new(&lab, "job-rank");
+    let [_, mut job] = example("job").try_into().unwrap();
+    set_flags(&mut job["spec"]["template"], "--plane lasting");
+    job["spec"]["template"]["spec"]["containers"][0]["command"] = json!(["sleep", "3600"]);
+    let grace = json!({"spec": {"terminationGracePeriodSeconds": 1}});
+    tenant.create(&with(
+        job,
+        json!({"spec": {"completions": 2, "parallelism": 2, "backoffLimit": 1, "template": grace}}),
+    ));
+    let old = [0, 1].map(|index| tenant.job_pod("train", index));
+    let first = tenant.group(&old);
+    tenant.remove(&old[1]);
+    assert_eq!(nic(&tenant.table(&tenant.job_pod("train", 1)), 1, "lasting"), nic(&first, 1, "lasting"));
+}
+
+#[test]
+#[ignore = "slow: run by make test-long"]
+fn a_rank_from_a_label_keeps_its_address_and_mac_under_another_name() {
+    let lab = Lab::share(spec());
+    let tenant = Tenant::new(&lab, "label-rank");
+    let start_rank = |name: &str, node: &str| {
+        let pod = bare_pod(name, "--plane lasting --size 1 --rank-label rank");
+        tenant.create(&with(pod, json!({"metadata": {"labels": {"rank": "0"}}, "spec": {"nodeName": node}})));
+        nic(&tenant.table(name), 0, "lasting").clone()
+    };
+    tenant.create(&service());
+    let first = start_rank("old", "n1");
+    tenant.remove("old");
+    assert_eq!(start_rank("new", "n2"), first);
 }
 
 #[test]

@@ -81,5 +81,5 @@ pub const MUTANTS: &[Mutant] = mutants! {
     "leak", "the claims of a dead node are not reused":
         ("reuse.rs", "spare.push(stored);", "if !BROKEN { @ }") => SEEDS, UNSERVED;
     "leak", "a full pool does not name its holders":
-        ("reuse.rs", "claim.member.owner()", "if BROKEN { String::new() } else { @ }") => SEEDS, "does not name who";
+        ("reuse.rs", "Some(&claim?.member)", "@.filter(|_| !BROKEN)") => SEEDS, "does not name who";
 };

@@ -189,11 +189,7 @@ fn routes(in_use: &InUse, plane: &Plane, pool: &Pool, report: &mut impl FnMut(&s
 
 /// The addresses that a plane owns. Where Belay assigns none, a subnet alone owns nothing.
 fn owned(plane: &Plane, pool: &Pool) -> Vec<IpNet> {
-    if plane.mode.is_made() {
-        pool.subnet.iter().map(|subnet| pool.range_in(*subnet)).collect()
-    } else {
-        pool.range.clone()
-    }
+    if plane.mode.is_made() { pool.ranges().collect() } else { pool.range.clone() }
 }
 
 /// How many host bits hold the pod CIDRs, laid end to end.

@@ -7,6 +7,7 @@ use std::ops::RangeInclusive;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use super::pool::range_in;
 use super::values::{Gateway, Mtu, Span, Subnet, Vlan};
 use super::{AddressPool, Parent, Pool, fields};
 
@@ -186,7 +187,7 @@ impl Plane {
 
     /// The part of `subnet` that this plane owns.
     pub fn range_in(&self, subnet: IpNet) -> IpNet {
-        self.range.iter().copied().find(|range| subnet.contains(range)).unwrap_or(subnet)
+        range_in(&self.range, subnet)
     }
 
     /// The part of each subnet that this plane owns.

@@ -53,7 +53,12 @@ impl Pool {
 
     /// The part of `subnet` that pods' addresses come from.
     pub fn range_in(&self, subnet: IpNet) -> IpNet {
-        self.range.iter().copied().find(|range| subnet.contains(range)).unwrap_or(subnet)
+        range_in(&self.range, subnet)
+    }
+
+    /// That part of each subnet.
+    pub fn ranges(&self) -> impl Iterator<Item = IpNet> {
+        self.subnet.iter().map(|subnet| self.range_in(*subnet))
     }
 
     /// What pods may get in each subnet: its range, less `exclude`, the routers and what the subnet reserves.
@@ -122,6 +127,11 @@ impl AddressPool {
             IpNet::V6(_) => Ipv6Addr::from_bits(number).into(),
         }
     }
+}
+
+/// The one of `ranges` that is in `subnet`, or else all of it.
+pub(super) fn range_in(ranges: &[IpNet], subnet: IpNet) -> IpNet {
+    ranges.iter().copied().find(|range| subnet.contains(range)).unwrap_or(subnet)
 }
 
 /// An address as a number.

@@ -20,7 +20,7 @@ use super::configure::open_netlink;
 use super::observe::{Link, NetnsState};
 use super::sandbox::off_thread;
 use super::{Fault, NicError, Sandbox};
-use crate::config::{AddressPool, Config, Plane};
+use crate::config::{AddressPool, Config, Plane, Pool};
 use crate::sys::netns::Netns;
 use crate::sys::nftables::{Chain, Members, Nftables, Set, Table, Verdict};
 
@@ -186,8 +186,8 @@ fn guarded_planes<'a>(config: &'a Config, namespace: &str) -> impl Iterator<Item
 }
 
 fn plane_of<'a>(config: &'a Config, ips: &[IpAddr]) -> Option<&'a Plane> {
-    let holds = |pool: &AddressPool| ips.iter().any(|ip| pool.range.contains(ip));
-    config.planes.iter().find(|plane| plane.address_pools().iter().any(holds))
+    let holds = |pool: &Pool| pool.ranges().any(|range| ips.iter().any(|ip| range.contains(ip)));
+    config.planes.iter().find(|plane| plane.mode.is_made() && plane.all_pools().iter().any(holds))
 }
 
 fn sets(own: BTreeSet<IpAddr>, guarded: Vec<RangeInclusive<IpAddr>>) -> Vec<Set> {

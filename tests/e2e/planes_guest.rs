@@ -26,6 +26,7 @@ fn ipvlan_and_vlan_bond_and_pci_parents_work_on_a_distribution_kernel() {
     if Path::new(IN_GUEST).exists() {
         a_kernel_that_cannot_filter_serves_only_planes_without_isolation();
         ipvlan_pods_talk_and_a_moved_address_is_announced();
+        a_claimed_ipvlan_address_leaves_a_lingering_namespace_and_its_peer_follows_it();
         tenancy::namespaces_are_apart_and_other_hosts_are_reachable("ipvlan");
         tenancy::a_pod_sends_only_as_itself("ipvlan");
         a_vlan_is_found_on_its_parent_and_tags_the_traffic();
@@ -88,6 +89,29 @@ fn ipvlan_pods_talk_and_a_moved_address_is_announced() {
     a.probe(&[&moved]).unwrap();
     b.configure(&ipvlan).unwrap();
     assert_fault(a.probe(&[&moved]), Fault::DuplicateAddress, &["between a and moved", &b.nics["data"].mac]);
+}
+
+fn a_claimed_ipvlan_address_leaves_a_lingering_namespace_and_its_peer_follows_it() {
+    let switch = Switch::new();
+    let [mut a, mut b] = switch.two_pods(&["eth1"]);
+    let claimed = config(&[format!("{IPVLAN}, addresses: claimed")]);
+    let claim = |pod: &mut Pod, addresses: [&str; 2]| {
+        pod.api.claimed.insert("data".into(), addresses.map(|it| it.parse().unwrap()).into());
+        pod.configure(&claimed).unwrap();
+    };
+    let moving = ["172.20.9.6", "fd00:20::96"];
+    claim(&mut a, ["172.20.9.5", "fd00:20::95"]);
+    claim(&mut b, moving);
+    moving.iter().for_each(|address| _ = exchange(&a.ns, &b.ns, address));
+
+    b.node.block_on(belay::nic::remove_claimed(b.sandbox().id())).unwrap();
+    assert_fault(a.probe(&[&b]), Fault::DeadPath, &["172.20.9.6"]);
+    let mut moved = Pod::new("moved", &switch.machine("n3", &["eth1"]), "10.244.3.2");
+    claim(&mut moved, moving);
+    for address in moving {
+        eventually(|| a.ns.show(&format!("neigh show to {address}"))[0]["lladdr"] == moved.nics["data"].mac);
+        exchange(&a.ns, &moved.ns, address);
+    }
 }
 
 fn a_vlan_is_found_on_its_parent_and_tags_the_traffic() {

@@ -17,6 +17,8 @@ use crate::net::{Ns, Pod, Switch, names};
 
 /// The pods of the namespace, each with an address of both families in every filter.
 const PODS: u32 = 5000;
+/// Two networks that are built alike can differ in speed by more than the filter costs, so each side has several.
+const SITES: usize = 16;
 const TRANSFER: Duration = Duration::from_millis(50);
 
 /// Gigabits for each second.
@@ -27,7 +29,7 @@ struct Speed {
 }
 
 pub fn run(runs: usize) -> String {
-    format!("{}\n{}", throughput(runs * 16), setup(runs * 3))
+    format!("{}\n{}", throughput(runs * SITES * 2), setup(runs * 3))
 }
 
 fn config(planes: u8, isolation: &str) -> Arc<Config> {
@@ -77,9 +79,9 @@ impl Site {
     }
 }
 
-/// The two sites take short turns, and each goes first as often, so that both see the same machine.
+/// The sites of a pair take short turns, and each goes first as often, so that both see the same machine.
 fn throughput(runs: usize) -> String {
-    let [open, isolated] = ["none", "namespace"].map(Site::new);
+    let sites = Vec::from_iter((0..SITES).map(|_| ["none", "namespace"].map(Site::new)));
     let paths = [
         ("A pod on another node, IPv4", "172.20.2.2"),
         ("A pod on another node, IPv6", "fd00:20::202"),
@@ -88,8 +90,9 @@ fn throughput(runs: usize) -> String {
     ];
     let cases = [2, 1].into_iter().flat_map(|cores| paths.map(|(name, address)| (name, address, cores)));
     let rows = cases.map(|(name, address, cores)| {
-        let pair = |run| {
-            let early = (run % 2 == 0).then(|| isolated.send_to(address, cores));
+        let pair = |run: usize| {
+            let [open, isolated] = &sites[run / 2 % SITES];
+            let early = run.is_multiple_of(2).then(|| isolated.send_to(address, cores));
             (open.send_to(address, cores), early.unwrap_or_else(|| isolated.send_to(address, cores)))
         };
         let pairs = Vec::from_iter((0..runs).map(pair));

@@ -1,8 +1,9 @@
 //! One agent's part in claims: the lock of each pod, and giving up what its pods no longer need.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 
+use parking_lot::Mutex;
 use tokio::sync::OwnedMutexGuard;
 
 use super::recent::RecentWins;
@@ -71,7 +72,7 @@ impl Claimer {
 
     async fn lock(&self, uid: &str) -> OwnedMutexGuard<()> {
         let lock = {
-            let mut locks = self.locks.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut locks = self.locks.lock();
             locks.retain(|_, lock| lock.strong_count() > 0);
             let lock = locks.get(uid).and_then(Weak::upgrade).unwrap_or_default();
             locks.insert(uid.to_owned(), Arc::downgrade(&lock));

@@ -1,8 +1,9 @@
 //! The addresses that this agent has just won. No list, watch or record may show them yet.
 
 use std::net::IpAddr;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
+
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::config::AddressPool;
 
@@ -29,7 +30,7 @@ impl RecentWins {
     }
 
     fn at(&self, now: Duration) -> MutexGuard<'_, Vec<Win>> {
-        let mut wins = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut wins = self.0.lock();
         wins.retain(|win| win.at.abs_diff(now) < KEPT_FOR);
         wins
     }

@@ -5,10 +5,11 @@ use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use nix::errno::Errno;
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
+use parking_lot::Mutex;
 use tonic::Status;
 
 use super::messages::Publish;
@@ -78,7 +79,7 @@ impl Volumes {
     fn program_folder(&self) -> io::Result<PathBuf> {
         let folder = self.kubelet.join(format!("plugins/{DRIVER}/bin"));
         let (program, staged) = (folder.join("belay"), folder.with_file_name("belay.new"));
-        let mut copied = self.copied.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut copied = self.copied.lock();
         if !*copied || !program.exists() {
             fs::create_dir_all(&folder)?;
             fs::copy("/proc/self/exe", &staged)?;

@@ -1,8 +1,9 @@
 //! This node's pods, from the one watch that the agent has on them, and the newest record of each.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use super::reboot;
@@ -50,13 +51,13 @@ impl LocalPods {
 
 impl Records {
     pub fn of(&self, uid: &str) -> RecordLock {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).entry(uid.to_owned()).or_default().clone()
+        self.0.lock().entry(uid.to_owned()).or_default().clone()
     }
 
     async fn forget_ended(self, mut pods: watch::Receiver<Snapshot<Pod>>) {
         while pods.changed().await.is_ok() {
             let pods = pods.borrow_and_update();
-            let mut records = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut records = self.0.lock();
             records.retain(|uid, _| pods.items.get(uid).is_some_and(|pod| !pod.stage.is_final()));
         }
     }

@@ -4,9 +4,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
@@ -64,7 +65,7 @@ impl Tenants {
 
     /// Starts the watch of `namespace`, unless it runs.
     pub fn watch(&self, namespace: &str) -> Arc<Tenant> {
-        let mut namespaces = lock(&self.0.namespaces);
+        let mut namespaces = self.0.namespaces.lock();
         namespaces.retain(|_, tenant| tenant.strong_count() > 0);
         namespaces.get(namespace).and_then(Weak::upgrade).unwrap_or_else(|| {
             let tenant = Arc::new(Tenant::start(&self.0.cluster, namespace));
@@ -75,7 +76,7 @@ impl Tenants {
 
     /// From now on, and until the pod ends, each change in its namespace goes to the filter in `sandbox`.
     pub fn follow(&self, pod: &Pod, sandbox: &Sandbox) -> Arc<FilterPeers> {
-        let mut filters = lock(&self.0.filters);
+        let mut filters = self.0.filters.lock();
         if let Some(followed) = filters.get(&pod.uid).filter(|followed| followed.peers.sandbox == sandbox.id()) {
             return followed.peers.clone();
         }
@@ -91,14 +92,14 @@ impl Tenants {
 
     /// For a pod whose filter needs no peers.
     pub fn forget(&self, pod: &Pod) {
-        lock(&self.0.filters).remove(&pod.uid);
+        self.0.filters.lock().remove(&pod.uid);
     }
 
     async fn forget_ended(self) {
         let mut pods = self.0.pods.clone();
         while pods.changed().await.is_ok() {
             let pods = pods.borrow_and_update();
-            lock(&self.0.filters).retain(|uid, _| is_running(&pods, uid));
+            self.0.filters.lock().retain(|uid, _| is_running(&pods, uid));
         }
     }
 }
@@ -195,8 +196,4 @@ async fn pause(started: Instant) {
 
 fn is_running(pods: &Snapshot<Pod>, uid: &str) -> bool {
     pods.items.get(uid).is_some_and(|pod| !pod.stage.is_final())
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

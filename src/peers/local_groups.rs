@@ -1,9 +1,10 @@
 //! What the agent keeps for the pods of its own node. All of it goes with the pod.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
@@ -65,13 +66,13 @@ impl Groups {
     /// Every local group, by name. It makes no call to the API server.
     pub fn list(&self) -> Vec<GroupStatus> {
         let mut groups = BTreeMap::new();
-        for local in lock(&self.pods).values() {
+        for local in self.pods.lock().values() {
             for membership in &local.memberships {
                 let group = &membership.group;
                 let status = groups.entry((group.spec.name(), Arc::as_ptr(group))).or_insert_with(|| status(group));
                 status.pods.push(local.name.clone());
                 status.pods.sort_unstable();
-                status.waiting = status.waiting.take().or_else(|| lock(&membership.waiting).clone());
+                status.waiting = status.waiting.take().or_else(|| membership.waiting.lock().clone());
             }
         }
         groups.into_values().collect()
@@ -79,15 +80,15 @@ impl Groups {
 
     /// The restarts that this agent has opened.
     pub fn restarts(&self) -> MutexGuard<'_, RestartStats> {
-        lock(&self.restarts)
+        self.restarts.lock()
     }
 
     pub(super) fn run_slot(&self, pod: &Pod) -> RunSlot {
-        lock(&self.pods).entry(pod.uid.clone()).or_default().run.clone()
+        self.pods.lock().entry(pod.uid.clone()).or_default().run.clone()
     }
 
     pub(super) fn plane_request(&self, uid: &str) -> PlaneRequest {
-        lock(&self.pods).get(uid).map(|local| local.planes.clone()).unwrap_or_default()
+        self.pods.lock().get(uid).map(|local| local.planes.clone()).unwrap_or_default()
     }
 
     pub(super) fn change_plane_request(&self, uid: &str, change: impl FnOnce(&mut PlaneRequest)) {
@@ -95,7 +96,7 @@ impl Groups {
         let mut new = old.clone();
         change(&mut new);
         if new != old {
-            lock(&self.pods).entry(uid.to_owned()).or_default().planes = new;
+            self.pods.lock().entry(uid.to_owned()).or_default().planes = new;
             self.plane_request_changes.send_replace(());
         }
     }
@@ -107,7 +108,7 @@ impl Groups {
 
     /// Puts `pod` in the group that `spec` names, and starts that group if no local pod is in it yet.
     pub(super) fn join(&self, cluster: &Cluster, pod: &Pod, spec: GroupSpec) -> Result<Arc<Membership>, CallError> {
-        let mut pods = lock(&self.pods);
+        let mut pods = self.pods.lock();
         let mut all = pods.values().flat_map(|local| &local.memberships);
         let running = all.find(|it| *it.group.spec == spec).map(|it| it.group.clone());
         let local = pods.entry(pod.uid.clone()).or_default();
@@ -130,7 +131,7 @@ impl Groups {
 
     /// Forgets every pod whose UID `keep` turns down, and with the last pod of a group, the group.
     pub(super) fn retain(&self, keep: impl Fn(&str) -> bool) {
-        lock(&self.pods).retain(|uid, _| keep(uid));
+        self.pods.lock().retain(|uid, _| keep(uid));
     }
 }
 
@@ -148,7 +149,7 @@ impl PodGroups {
 
 impl Membership {
     pub fn set_waiting(&self, reason: Option<String>) {
-        *lock(&self.waiting) = reason;
+        *self.waiting.lock() = reason;
     }
 }
 
@@ -160,10 +161,6 @@ fn status(group: &Group) -> GroupStatus {
         (status.size, status.present) = (state.size, present.count() as u32);
     }
     status
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[cfg(test)]

@@ -1,9 +1,10 @@
 //! What one pod may use of the agent, so that a noisy one cannot starve the rest.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::node::cgroup::Origin;
@@ -55,7 +56,7 @@ impl RecentRefusals {
 
 impl Limits {
     pub fn admit(&self, origin: &Origin, user: u32, now: Instant) -> Admission {
-        let mut quotas = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut quotas = self.0.lock();
         quotas.retain(|_, quota| quota.is_in_use(now));
         let key = (origin.clone(), if *origin == Origin::Node { user } else { 0 });
         let quota = quotas.entry(key).or_insert_with(|| Quota {
@@ -125,6 +126,6 @@ mod tests {
         let (limits, now) = (Limits::default(), Instant::now());
         (0..200).for_each(|nth| drop(limits.admit(&pod(&nth.to_string()), 0, now)));
         limits.admit(&Origin::Node, 0, now + Duration::from_secs(1));
-        assert_eq!(limits.0.lock().unwrap().len(), 1);
+        assert_eq!(limits.0.lock().len(), 1);
     }
 }

@@ -7,12 +7,13 @@ mod world;
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use futures::StreamExt;
 use futures::future::join_all;
 use ipnet::IpNet;
+use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
@@ -138,7 +139,7 @@ impl NodeClaims {
             };
             let reason = format!("plane {plane}: {refusal}");
             if let Refusal::Full(_) = refusal {
-                *lock(&self.0.refusals).entry(plane.to_string()).or_default() += 1;
+                *self.0.refusals.lock().entry(plane.to_string()).or_default() += 1;
                 let pause = search.full.as_ref().map_or(FULL_PAUSE.start, |full| (full.1 * 2).min(FULL_PAUSE.end));
                 search.full = Some((reason.clone(), pause, Instant::now() + pause));
             }
@@ -164,7 +165,7 @@ impl NodeClaims {
         if config.wait_for(|config| config.planes.iter().any(Plane::is_claimed)).await.is_err() {
             return;
         }
-        let mut claims = lock(&self.0.watch).insert(self.0.cluster.watch_node_claims(&node)).subscribe();
+        let mut claims = self.0.watch.lock().insert(self.0.cluster.watch_node_claims(&node)).subscribe();
         tokio::spawn(self.clone().follow_spare(claims.clone()));
         let (mut pods, mut own_node) = (self.0.pods.clone(), self.0.own_node.clone());
         loop {
@@ -190,7 +191,7 @@ impl NodeClaims {
 
 impl Shared {
     fn stored(&self) -> Vec<Arc<Stored>> {
-        let watch = lock(&self.watch).as_ref().map(Watched::subscribe);
+        let watch = self.watch.lock().as_ref().map(Watched::subscribe);
         watch.map(|claims| claims.borrow().items.values().cloned().collect()).unwrap_or_default()
     }
 }
@@ -202,8 +203,4 @@ pub fn now() -> Duration {
 
 fn recorded_nics(pod: &Pod, sandbox: &str) -> Nics {
     PodRecord::last_of(pod).filter(|record| record.sandbox == sandbox).map(|record| record.planes).unwrap_or_default()
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,9 +1,11 @@
 //! Whether the owners of claims still have their ranks.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use super::{lock, member};
+use parking_lot::Mutex;
+
+use super::member;
 use crate::claims::{Member, Standing};
 use crate::cluster::owners::Owner;
 use crate::cluster::{ApiError, Cluster};
@@ -25,12 +27,12 @@ impl<'a> Owners<'a> {
         let Some(framework) = workloads::framework_named(&member.kind) else {
             return Ok(if member.is_lasting() { Standing::Unknown } else { Standing::Gone });
         };
-        let known = lock(&self.read).get(&member.owner()).cloned();
+        let known = self.read.lock().get(&member.owner()).cloned();
         let owner = match known {
             Some(owner) => owner,
             None => {
                 let owner = self.cluster.owner(framework.owner, &member.namespace, &member.name).await?;
-                lock(&self.read).entry(member.owner()).or_insert(owner.map(Arc::new)).clone()
+                self.read.lock().entry(member.owner()).or_insert(owner.map(Arc::new)).clone()
             }
         };
         Ok(owner.map_or(Standing::Gone, |owner| member::standing(framework, member, &owner)))

@@ -8,7 +8,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use super::{NodeClaims, Owners, lock, now};
+use super::{NodeClaims, Owners, now};
 use crate::claims::{Claim, Newest, Scope, Stored};
 use crate::cluster::{ApiError, Snapshot};
 use crate::config::{Config, Plane};
@@ -43,7 +43,7 @@ pub struct PoolShare {
 impl NodeClaims {
     /// This node's part in each claimed plane of its config. It makes no call.
     pub fn shares(&self, config: &Config) -> Vec<PlaneShare> {
-        let (stored, spare, refusals) = (self.0.stored(), lock(&self.0.spare), lock(&self.0.refusals));
+        let (stored, spare, refusals) = (self.0.stored(), self.0.spare.lock(), self.0.refusals.lock());
         let used: Vec<_> = stored.iter().filter(|stored| spare.get(&stored.address) != Some(*stored)).collect();
         let share = |plane: &Plane| {
             let (local, mut pools) = (plane.local_address_pools(), BTreeMap::new());
@@ -74,7 +74,7 @@ impl NodeClaims {
     }
 
     fn kept(&self, claims: &Snapshot<Stored>) -> Vec<Arc<Stored>> {
-        let mut spare = lock(&self.0.spare);
+        let mut spare = self.0.spare.lock();
         spare.retain(|_, old| claims.items.get(&*old.version.uid) == Some(old));
         claims.items.values().filter(|it| released(it).is_some() && !spare.contains_key(&it.address)).cloned().collect()
     }
@@ -89,7 +89,7 @@ impl NodeClaims {
                 listed.extend(self.0.cluster.claims(Scope::Bucket(&claim.plane, bucket)).await?);
             }
             if !is_wanted || !Newest::of(&listed).contains(claim) {
-                lock(&self.0.spare).insert(stored.address, stored.clone());
+                self.0.spare.lock().insert(stored.address, stored.clone());
             }
         }
         Ok(())

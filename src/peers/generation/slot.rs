@@ -1,7 +1,8 @@
 //! What the agent keeps for one pod between the calls of its `belay run`, and what it does when that process dies.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use tokio::sync::OwnedMutexGuard;
 
 use super::loss::Roster;
@@ -58,7 +59,7 @@ impl RunSlot {
         uid: &str,
     ) -> Result<(OwnedMutexGuard<Kept>, CallGuard), CallError> {
         let call = {
-            let mut last = self.last();
+            let mut last = self.last.lock();
             if last.as_ref().is_some_and(|(other, _)| other.pid != process.pid && other.check_running().is_ok()) {
                 return Err(
                     ErrorCode::Forbidden.because("another belay run is active in this pod, which may have only one")
@@ -80,7 +81,7 @@ impl RunSlot {
             let Some(pod) = pod.filter(|pod| !pod.terminating && !pod.stage.is_final()) else { return };
             // Held across the write, so that the record of the next container comes after it.
             let mut newest = peers.pods.records.of(&uid).lock_owned().await;
-            let Some((process, _)) = self.last().clone().filter(|(_, last)| *last == call) else { return };
+            let Some((process, _)) = self.last.lock().clone().filter(|(_, last)| *last == call) else { return };
             if process.has_exited() {
                 let Some(mut record) = newest.clone().or_else(|| PodRecord::of(&pod)) else { return };
                 record.runs = false;
@@ -91,10 +92,6 @@ impl RunSlot {
             drop(newest);
             tokio::time::sleep(RETRY).await;
         }
-    }
-
-    fn last(&self) -> MutexGuard<'_, LastCall> {
-        self.last.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -45,7 +45,7 @@ pub use probe::probe;
 pub use rdma::{Rdma, with_rdma};
 pub use remove::remove_claimed;
 pub use repair::{NicProblem, inspect, restore};
-pub use sandbox::Sandbox;
+pub use sandbox::{Sandbox, can_claim};
 
 /// The pod annotations that `adopt` planes read. [`PodInfo::annotations`] needs no others.
 pub const ANNOTATIONS: [&str; 3] =

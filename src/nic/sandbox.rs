@@ -35,7 +35,7 @@ impl Sandbox {
             netns.enter()?;
             let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
             // Without a cookie, a new sandbox may get the ID of one that is gone.
-            let id = format!("{boot:.8}-{:x}-{:x}", netns.inode(), netns_cookie().unwrap_or(0));
+            let id = format!("{boot:.8}-{:x}-{:x}", netns.inode(), netns_cookie()?.unwrap_or(0));
             Ok(Self(Arc::new(Inner { netns, id, is_host })))
         };
         let failed =
@@ -87,6 +87,15 @@ impl Sandbox {
             work(&sandbox, slow)
         })
         .await
+    }
+}
+
+/// Whether this kernel gives no two sandboxes one [`Sandbox::id`]. A claim knows its NIC only by that.
+pub fn can_claim() -> Result<(), NicError> {
+    let too_old = "claimed addresses need Linux 5.14; upgrade the node's kernel, or use `addresses: derived`";
+    match netns_cookie().map_err(NicError::kernel("ask for a network namespace's cookie"))? {
+        Some(_) => Ok(()),
+        None => Err(Fault::Kernel.because(too_old)),
     }
 }
 

@@ -248,9 +248,12 @@ async fn configure(
     let config = peers.config();
     // A hostNetwork pod is refused below, and must claim nothing first.
     let to_claim = if sandbox.is_host() { Vec::new() } else { nic::open_planes(&config, &pod.namespace, planes)? };
-    // A connection can outlive its sandbox, and must not take the claims back from the pod's next one.
-    if to_claim.iter().any(|plane| plane.is_claimed()) && process.has_exited() {
-        return Err(ErrorCode::Gone.because("the calling process has ended"));
+    if to_claim.iter().any(|plane| plane.is_claimed()) {
+        nic::can_claim()?;
+        // A connection can outlive its sandbox, and must not take the claims back from the pod's next one.
+        if process.has_exited() {
+            return Err(ErrorCode::Gone.because("the calling process has ended"));
+        }
     }
     let claimed = match peers.claims.acquire(search, pod, sandbox.id(), &to_claim).await {
         Ok(claimed) => claimed,

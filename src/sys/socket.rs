@@ -8,7 +8,7 @@ use nix::libc;
 use socket2::{Domain, Socket, Type};
 
 /// A number that the calling thread's network namespace alone has in this boot. Linux has it from 5.14.
-pub fn netns_cookie() -> io::Result<u64> {
+pub fn netns_cookie() -> io::Result<Option<u64>> {
     const SO_NETNS_COOKIE: libc::c_int = 71;
     let socket = Socket::new(Domain::UNIX, Type::DGRAM, None)?;
     let (mut cookie, mut size) = (0u64, size_of::<u64>() as libc::socklen_t);
@@ -16,8 +16,10 @@ pub fn netns_cookie() -> io::Result<u64> {
     let result = unsafe {
         libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, SO_NETNS_COOKIE, (&raw mut cookie).cast(), &mut size)
     };
-    Errno::result(result)?;
-    Ok(cookie)
+    match Errno::result(result) {
+        Err(Errno::ENOPROTOOPT) => Ok(None),
+        result => Ok(result.map(|_| Some(cookie))?),
+    }
 }
 
 /// Makes `socket` refuse a packet that it would have to fragment, and forbids routers to fragment it.

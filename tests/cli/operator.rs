@@ -4,6 +4,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixListener;
 use std::process::{Command, Output, Stdio};
 
+use nix::libc;
 use serde_json::{Value, json};
 
 use crate::formats::STATUS;
@@ -161,4 +162,41 @@ fn the_error_that_ends_an_agent_or_a_keeper_is_json_too() {
         assert!(entry["message"].as_str().unwrap().starts_with("cannot "), "{entry}");
         humantime::parse_rfc3339(entry["timestamp"].as_str().unwrap()).unwrap();
     }
+}
+
+/// Answers `SO_NETNS_COOKIE` as Linux 5.13 does, for the calling thread and its children.
+#[allow(unsafe_code)]
+fn forget_netns_cookies() {
+    use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
+    let step = |code: u32, k, jf| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+    let (call_number, third_argument, cookie) = (0, 32, 71);
+    let mut steps = [
+        step(BPF_LD | BPF_W | BPF_ABS, call_number, 0),
+        step(BPF_JMP | BPF_JEQ, libc::SYS_getsockopt as u32, 3),
+        step(BPF_LD | BPF_W | BPF_ABS, third_argument, 0),
+        step(BPF_JMP | BPF_JEQ, cookie, 1),
+        step(BPF_RET, libc::SECCOMP_RET_ERRNO | libc::ENOPROTOOPT as u32, 0),
+        step(BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
+    ];
+    let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+    nix::sys::prctl::set_no_new_privs().unwrap();
+    // SAFETY: the kernel copies the program during the call.
+    assert_eq!(unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const program) }, 0);
+}
+
+#[test]
+fn check_refuses_claims_on_a_kernel_that_cannot_tell_sandboxes_apart() {
+    let dir = tempfile::tempdir().unwrap();
+    let plane = "{name: p, mode: macvlan, parent: absent0, subnet: 192.0.2.0/24, isolation: none}";
+    std::fs::write(dir.path().join("config"), format!("{{fencing: {{onIsolation: reset}}, planes: [{plane}]}}"))
+        .unwrap();
+    let refuses = || {
+        let mut check = belay("check --config config --host-root . --keeper-dir . --kubeconfig absent");
+        text(&check.current_dir(&dir).output().unwrap().stdout).contains("claimed addresses need Linux 5.14")
+    };
+    let on_old_kernel = || {
+        forget_netns_cookies();
+        refuses()
+    };
+    assert!(!refuses() && std::thread::scope(|scope| scope.spawn(on_old_kernel).join().unwrap()));
 }

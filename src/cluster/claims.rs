@@ -35,6 +35,11 @@ impl Cluster {
         };
         // Any version will do, and 0 would rule out pages.
         let params = params.at("1").matching(VersionMatch::NotOlderThan);
+        // Kubernetes 1.30 passes any list in pages on to etcd, and a bucket is short.
+        if let Scope::Bucket(..) = scope {
+            let listed = self.call("list AddressClaims".into(), api(self.client()).list(&params)).await?;
+            return Ok(listed.into_iter().filter_map(from_k8s).collect());
+        }
         self.selected_pages("AddressClaims", api(self.client()), params, Paging::of(PAGE), from_k8s).await
     }
 

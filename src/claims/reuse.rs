@@ -52,7 +52,7 @@ pub(super) async fn spare<'s>(
     };
     let mut claims = shuffled(want.member, in_pool(want.pool, listed).collect(), |(stored, _)| stored.address);
     // A set that has just been deleted may be about to be made again.
-    claims.sort_by_key(|(_, claim)| claim.idle_for(world.now()) <= Some(EXPECTED_FOR));
+    claims.sort_by_cached_key(|(_, claim)| claim.idle_for(world.now()) <= Some(EXPECTED_FOR));
 
     let (mut unowned, mut idle, mut unknown) = (Vec::new(), Vec::new(), Vec::new());
     for &(stored, claim) in claims.iter().filter(|(_, claim)| claim.holder.is_none()) {

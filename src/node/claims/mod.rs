@@ -7,6 +7,7 @@ mod world;
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -29,12 +30,13 @@ use crate::config::{Config, Plane};
 use crate::nic::{Nics, PodInfo};
 use crate::node::record::PodRecord;
 use crate::protocol::ids::{BootId, NodeName};
+use crate::protocol::time::Backoff;
 
-/// The pause before a failed release is tried again.
-const RETRY: Duration = Duration::from_secs(1);
+/// The shortest and the longest pause before a failed release is tried again. Each try searches the kernel for NICs.
+const RETRY: Range<Duration> = Duration::from_secs(1)..Duration::from_secs(8);
 const CONCURRENT_RELEASES: usize = 8;
 /// The shortest and the longest pause between two searches of a full pool, each of which lists all of it.
-const FULL_PAUSE: std::ops::Range<Duration> = Duration::from_millis(500)..Duration::from_secs(10);
+const FULL_PAUSE: Range<Duration> = Duration::from_millis(500)..Duration::from_secs(10);
 
 /// This node's claims. Cheap to clone.
 #[derive(Clone)]
@@ -167,19 +169,20 @@ impl NodeClaims {
         }
         let mut claims = self.0.watch.lock().insert(self.0.cluster.watch_node_claims(&node)).subscribe();
         tokio::spawn(self.clone().follow_spare(claims.clone()));
-        let (mut pods, mut own_node) = (self.0.pods.clone(), self.0.own_node.clone());
+        let (mut pods, mut own_node, mut pause) = (self.0.pods.clone(), self.0.own_node.clone(), Backoff::default());
         loop {
             let world = KubeWorld::new(&self.0);
             let due: Vec<_> =
                 self.0.stored().into_iter().filter(|stored| self.0.claimer.should_release(&world, stored)).collect();
             let releases: Vec<_> = due.iter().map(|stored| self.0.claimer.release(&world, stored)).collect();
             let results: Vec<_> = futures::stream::iter(releases).buffer_unordered(CONCURRENT_RELEASES).collect().await;
-            if let Some(error) = results.into_iter().find_map(Result::err) {
-                tracing::debug!("{error}");
-                tokio::time::sleep(RETRY).await;
-                continue;
+            let failure = results.into_iter().find_map(Result::err);
+            match &failure {
+                Some(error) => tracing::debug!("{error}"),
+                None => pause = Backoff::default(),
             }
             tokio::select! {
+                () = async { tokio::time::sleep(pause.next(RETRY.start, RETRY.end)).await }, if failure.is_some() => {}
                 Ok(()) = claims.changed() => {}
                 Ok(()) = pods.changed() => {}
                 Ok(()) = own_node.changed() => {}

@@ -72,20 +72,22 @@ impl JobAttempt {
 }
 
 impl Framework {
-    /// Whether `owner`, which is called `name`, should have a pod at `position` now.
-    pub fn wants_pod(&self, name: &str, position: &Position, owner: &Owner) -> bool {
+    /// A function that says whether `owner`, which is called `name`, should have a pod at a position now. Making it
+    /// takes time that grows with the owner, and calling it does not.
+    pub fn wanted_pods(&self, name: &str, owner: &Owner) -> impl Fn(&Position) -> bool + use<> {
         const ENDS: [&str; 6] = ["Complete", "Completed", "Succeeded", "Failed", "Aborted", "Terminated"];
         let status = &owner.body["status"];
         let conditions = items(&status["conditions"]).filter(|it| it["status"] == "True").map(|it| &it["type"]);
         let has_ended = conditions.chain([&status["state"]["phase"]]).any(|state| ENDS.iter().any(|end| state == end));
         let layout = (self.layout)(&JobId { name: name.into(), ..JobId::default() }, owner);
-        let is_open = match layout.placer()(position) {
+        let (placer, has_subgroups) = (layout.placer(), self.subgroup_owner.is_some());
+        move |position| match placer(position) {
+            _ if has_ended || layout.suspended => false,
             Placement::Rank(rank) => !layout.completed.contains(rank) && !layout.abandoned.contains(rank),
             Placement::Unranked | Placement::Superseded => true,
             // Only the pods of a subgroup know its size.
-            Placement::OutOfRange => self.subgroup_owner.is_some(),
-        };
-        is_open && !has_ended && !layout.suspended
+            Placement::OutOfRange => has_subgroups,
+        }
     }
 }
 

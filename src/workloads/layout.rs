@@ -126,10 +126,10 @@ impl Layout {
     }
 
     /// A function that places any position in constant time.
-    pub fn placer(&self) -> impl Fn(&Position) -> Placement {
-        let spans: HashMap<&str, _> = self.spans().map(|(task, span)| (task.name.as_str(), (task, span))).collect();
+    pub fn placer(&self) -> impl Fn(&Position) -> Placement + use<> {
+        let spans: HashMap<_, _> = self.spans().map(|(task, span)| (task.name.clone(), (task.clone(), span))).collect();
         move |position| {
-            let Some((task, span)) = spans.get(position.task.as_str()) else { return Placement::OutOfRange };
+            let Some((task, span)) = spans.get(&position.task) else { return Placement::OutOfRange };
             if task.unranked {
                 return Placement::Unranked;
             }

@@ -1,9 +1,8 @@
-//! The rank for which a pod claims its addresses, and whether that rank's owner still has it.
+//! The rank for which a pod claims its addresses.
 
-use crate::claims::{Member, Standing};
-use crate::cluster::owners::Owner;
+use crate::claims::Member;
 use crate::cluster::pods::Pod;
-use crate::workloads::{Framework, JobAttempt, Position};
+use crate::workloads::{JobAttempt, Position};
 
 /// The member that `pod` is. `by_label` is its Service, its selector and its rank's label, if its call gives ranks so.
 pub fn member_of(pod: &Pod, by_label: Option<(&str, &str, &str)>) -> Member {
@@ -24,15 +23,4 @@ pub fn member_of(pod: &Pod, by_label: Option<(&str, &str, &str)>) -> Member {
         Some(member("Service", service, selector, Position::new("", pod.labels.get(label)?.parse().ok()?)))
     });
     in_job.or(labelled).unwrap_or_else(|| member(Member::POD, &pod.name, &pod.uid, Position::default()))
-}
-
-/// Whether `owner` will make a pod for `member`.
-pub(super) fn standing(framework: &Framework, member: &Member, owner: &Owner) -> Standing {
-    let position =
-        Position { task: member.task.clone(), replica: member.replica, index: member.index, restart: u32::MAX };
-    match framework.wants_pod(&member.name, &position, owner) {
-        false => Standing::Idle,
-        true if framework.keeps_quorum => Standing::Reserved,
-        true => Standing::Expected,
-    }
 }

@@ -81,16 +81,23 @@ impl NodeClaims {
 
     async fn find_spare(&self, kept: Vec<Arc<Stored>>) -> Result<(), ApiError> {
         let (owners, mut buckets, mut listed) = (Owners::new(&self.0.cluster), BTreeSet::new(), Vec::new());
+        let (mut wanted, note_spare) =
+            (Vec::new(), |it: &Arc<Stored>| self.0.spare.lock().insert(it.address, it.clone()));
         for (stored, claim) in kept.iter().filter_map(|stored| Some((stored, released(stored)?))) {
-            let (is_wanted, bucket) =
-                (owners.standing(&claim.member).await?.keeps(claim, now()), claim.member.bucket());
-            // The rank may have taken another address, as in another rack.
-            if is_wanted && buckets.insert((&claim.plane, bucket)) {
-                listed.extend(self.0.cluster.claims(Scope::Bucket(&claim.plane, bucket)).await?);
+            if owners.standing(&claim.member).await?.keeps(claim, now()) {
+                buckets.insert((&claim.plane, claim.member.bucket()));
+                wanted.push((stored, claim));
+            } else {
+                note_spare(stored);
             }
-            if !is_wanted || !Newest::of(&listed).contains(claim) {
-                self.0.spare.lock().insert(stored.address, stored.clone());
-            }
+        }
+        // A rank may have taken another address, as in another rack.
+        for (plane, bucket) in buckets {
+            listed.extend(self.0.cluster.claims(Scope::Bucket(plane, bucket)).await?);
+        }
+        let newest = Newest::of(&listed);
+        for (stored, _) in wanted.into_iter().filter(|(_, claim)| !newest.contains(claim)) {
+            note_spare(stored);
         }
         Ok(())
     }

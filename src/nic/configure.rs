@@ -111,7 +111,7 @@ fn configure_now(
     let plans = plan::plan(&state, &desired)?;
 
     let mut rollback = Vec::new();
-    let isolate = |nics: &[MadeNic]| filter.apply(config, &pod.namespace, nics).map(drop);
+    let isolate = |nics: &[MadeNic]| filter.apply(config, &pod.namespace, nics);
     if let Err(error) = apply(&mut kernel, &state, &mut desired, &plans, isolate, &mut rollback) {
         return Err(match apply_all(&mut kernel, rollback.into_iter().rev()).and(remove_unused(filter, &mut kernel)) {
             Ok(()) => error,

@@ -74,6 +74,11 @@ impl Tenants {
         })
     }
 
+    /// The addresses of the pods of `namespace`, if its watch runs and has listed them.
+    pub fn addresses(&self, namespace: &str) -> Option<PeerAddresses> {
+        self.0.namespaces.lock().get(namespace)?.upgrade()?.addresses.borrow().clone()
+    }
+
     /// From now on, and until the pod ends, each change in its namespace goes to the filter in `sandbox`.
     pub fn follow(&self, pod: &Pod, sandbox: &Sandbox) -> Arc<FilterPeers> {
         let mut filters = self.0.filters.lock();

@@ -45,7 +45,7 @@ pub fn admit(pod: &Pod, peers: &[&Pod]) {
 }
 
 pub fn isolate(pod: &Pod, config: &Arc<Config>) -> Isolated {
-    pod.node.block_on(nic::isolate(&pod.sandbox(), config, &pod.api.namespace)).unwrap()
+    pod.node.block_on(nic::isolate(&pod.sandbox(), config, &pod.api.namespace, Some(Arc::default()))).unwrap()
 }
 
 #[track_caller]

@@ -88,7 +88,7 @@ fn planes_on_one_segment_are_apart_and_a_plane_of_one_namespace_needs_no_peers()
     let pods = [("a1", "10.244.1.2", &for_a), ("a2", "10.244.1.3", &for_a), ("b", "10.244.1.4", &for_b)];
     let [a1, a2, b] = pods.map(|(name, ip, config)| tenant(name, &node, ip, config));
     assert_talk(&a1, &b);
-    assert_eq!(isolate(&a1, &both), Isolated { needs_peers: false, was_missing: false });
+    assert_eq!(isolate(&a1, &both), Isolated::default());
     assert_talk(&a1, &a2);
     assert_apart(&a1, &b);
 }
@@ -135,10 +135,14 @@ fn a_filter_is_added_mended_and_removed_while_the_pod_runs() {
     let [a1, a2, b] = three_pods(&switch, &open);
     assert_eq!(nft(&a1, "list ruleset"), "");
     assert_talk(&b, &a1);
-    assert_eq!(isolate(&a1, &config), Isolated { needs_peers: true, was_missing: true });
-    admit(&a1, &[&a2]);
+    let with_peers = |peers| a1.node.block_on(nic::isolate(&a1.sandbox(), &config, "a", peers)).unwrap();
+    let unchanged = Isolated { needs_peers: true, ..Isolated::default() };
+    assert_eq!(with_peers(None), Isolated { is_put_off: true, ..unchanged });
+    assert_talk(&a1, &a2);
+    assert_eq!(with_peers(Some(Arc::new(ips(&a2).into_iter().collect()))), Isolated { was_missing: true, ..unchanged });
+    assert_talk(&a1, &a2);
     let whole = nft(&a1, "list ruleset");
-    assert_eq!(isolate(&a1, &config), Isolated { needs_peers: true, was_missing: false });
+    assert_eq!(with_peers(None), unchanged);
     assert_eq!(nft(&a1, "list ruleset"), whole, "the handles show that nothing was replaced");
 
     let restore =

@@ -36,6 +36,8 @@ pub struct Isolated {
     pub needs_peers: bool,
     /// Whether the pod needs a filter, and had none.
     pub was_missing: bool,
+    /// Whether the filter was left as it is, because the new one needs peers that were not given.
+    pub is_put_off: bool,
 }
 
 /// A NIC that Belay has made, with the addresses that it has or is about to get.
@@ -49,8 +51,14 @@ pub(super) struct MadeNic {
 #[derive(Default)]
 pub(super) struct Connection(Option<Nftables>);
 
-/// Gives a running pod the filter that `config` asks for, or takes it away. The peers that it has admitted stay.
-pub async fn isolate(sandbox: &Sandbox, config: &Arc<Config>, namespace: &str) -> Result<Isolated, NicError> {
+/// Gives a running pod the filter that `config` asks for, or takes it away. The peers that it has admitted stay. A filter
+/// that had none starts with `peers`, or waits for them, so that the pod is never cut off from its own namespace.
+pub async fn isolate(
+    sandbox: &Sandbox,
+    config: &Arc<Config>,
+    namespace: &str,
+    peers: Option<PeerAddresses>,
+) -> Result<Isolated, NicError> {
     if sandbox.is_host() {
         return Ok(Isolated::default());
     }
@@ -58,7 +66,10 @@ pub async fn isolate(sandbox: &Sandbox, config: &Arc<Config>, namespace: &str) -
     let work = move |sandbox: &Sandbox, connection: &mut Connection| {
         sandbox.enter()?;
         let nics = made_nics(&NetnsState::of_links(&mut open_netlink()?)?);
-        if nics.is_empty() { Ok(Isolated::default()) } else { connection.apply(&config, &namespace, &nics) }
+        if nics.is_empty() {
+            return Ok(Isolated::default());
+        }
+        connection.try_apply(&config, &namespace, &nics, peers).map_err(refusal)
     };
     sandbox.run_locked_then_drop(work).await
 }
@@ -77,7 +88,7 @@ pub async fn admit(sandbox: &Sandbox, peers: PeerAddresses, before: Option<PeerA
         };
         match connection.open().and_then(change) {
             // The pod has no filter, or one that needs no peers.
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            Err(error) if is_absent(&error) => Ok(()),
             result => result.map_err(|error| Fault::NotYet.because(format!("cannot update the pod's filter: {error}"))),
         }
     };
@@ -114,16 +125,22 @@ impl MadeNic {
 
 impl Connection {
     /// Makes the filter of the calling thread's namespace right for `nics`, which are all that Belay has made there.
-    pub fn apply(&mut self, config: &Config, namespace: &str, nics: &[MadeNic]) -> Result<Isolated, NicError> {
-        self.try_apply(config, namespace, nics).map_err(refusal)
+    pub fn apply(&mut self, config: &Config, namespace: &str, nics: &[MadeNic]) -> Result<(), NicError> {
+        self.try_apply(config, namespace, nics, Some(PeerAddresses::default())).map(drop).map_err(refusal)
     }
 
     /// Removes the filter from a namespace that has no NIC of Belay's left.
     pub fn remove(&mut self) -> Result<(), NicError> {
-        self.apply(&Config::default(), "", &[]).map(drop)
+        self.apply(&Config::default(), "", &[])
     }
 
-    fn try_apply(&mut self, config: &Config, namespace: &str, nics: &[MadeNic]) -> io::Result<Isolated> {
+    fn try_apply(
+        &mut self,
+        config: &Config,
+        namespace: &str,
+        nics: &[MadeNic],
+        first_peers: Option<PeerAddresses>,
+    ) -> io::Result<Isolated> {
         let present = self.rule_counts()?;
         let (mut filtered, mut planes, mut has_orphan) = (Vec::new(), Vec::new(), false);
         for MadeNic { link, ips } in nics {
@@ -153,12 +170,18 @@ impl Connection {
         chains.push(version(&sets, &chains));
         if present != chains.iter().map(|chain| (chain.name.clone(), chain.rules.len())).collect() {
             if with_peers {
-                let peers = or_empty(nftables.addresses(&TABLE, PEERS))?;
+                let peers = match (nftables.addresses(&TABLE, PEERS), first_peers) {
+                    (Err(error), Some(peers)) if is_absent(&error) => Arc::unwrap_or_clone(peers),
+                    (Err(error), None) if is_absent(&error) => {
+                        return Ok(Isolated { needs_peers: true, was_missing: false, is_put_off: true });
+                    }
+                    (admitted, _) => admitted?,
+                };
                 sets.push(Set { name: PEERS, members: Members::Addresses(peers) });
             }
             nftables.replace(&[TABLE], &sets, &chains)?;
         }
-        Ok(Isolated { needs_peers: with_peers, was_missing: present.is_empty() })
+        Ok(Isolated { needs_peers: with_peers, was_missing: present.is_empty(), is_put_off: false })
     }
 
     /// A kernel without nftables has no filter, and planes with `isolation: none` work there.
@@ -201,8 +224,8 @@ fn version(sets: &[Set], chains: &[Chain]) -> Chain {
     Chain::new(&format!("version-{:016x}", hasher.finish()), None, Vec::new(), Verdict::Drop)
 }
 
-fn or_empty<T: Default>(members: io::Result<T>) -> io::Result<T> {
-    members.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(T::default()) } else { Err(error) })
+fn is_absent(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::NotFound
 }
 
 fn refusal(error: io::Error) -> NicError {

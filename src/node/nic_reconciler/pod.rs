@@ -60,6 +60,8 @@ pub struct PodReconciler {
     failed_repairs: BTreeMap<String, FailedRepair>,
     /// Why the filter could not be put right last time.
     filter_error: Option<NicError>,
+    /// Whether the filter waits for the list of the namespace's pods.
+    filter_is_put_off: bool,
     /// When which NICs were last held against the config. It is forgotten when anything but the Pod object changes.
     restored: Option<(Instant, Nics)>,
     /// Whether the record's RDMA devices may be out of date. An earlier agent may have died during a repair.
@@ -90,6 +92,7 @@ impl PodReconciler {
             netns: None,
             failed_repairs: BTreeMap::new(),
             filter_error: None,
+            filter_is_put_off: false,
             restored: None,
             rdma_stale: record.is_some_and(|record| record.planes.values().any(|nic| nic.rdma.is_some())),
             event_times: Vec::new(),
@@ -108,7 +111,8 @@ impl PodReconciler {
             }
             let settled =
                 !(1..FAILURE_THRESHOLD).contains(&failures) && observer.observe(&pod, &status).await && failures == 0;
-            let settled = settled && !self.filter_error.as_ref().is_some_and(NicError::is_retryable);
+            let settled =
+                settled && !self.filter_is_put_off && !self.filter_error.as_ref().is_some_and(NicError::is_retryable);
             let ended = Instant::now();
             let retries = self.failed_repairs.values().map(|failed| failed.until).filter(|until| *until > ended);
             let resync = self.restored.as_ref().map_or(ended, |(at, _)| *at) + RESYNC;
@@ -141,8 +145,9 @@ impl PodReconciler {
         // Under this lock, `belay wait` cannot give up a duplicate address only for it to be put back here.
         let mut newest = shared.records.of(&pod.uid).lock_owned().await;
         let record = newest.clone().or_else(|| PodRecord::last_of(pod)).filter(|record| !record.planes.is_empty());
-        // A round that ends early leaves it unset.
+        // A round that ends early leaves these unset.
         let restored = self.restored.take();
+        self.filter_is_put_off = false;
         let Some(PodRecord { sandbox, planes: nics, .. }) = record else { return Ok(NicStatus::NoPlanes) };
         let _permit = shared.kernel.acquire().await;
         let found = sandbox::find(pod, &sandbox, &mut self.pid).await;
@@ -220,7 +225,7 @@ impl PodReconciler {
     async fn isolate(&mut self, pod: &Pod, sandbox: &Sandbox) {
         let (tenants, config) = (self.shared.tenants.clone(), self.config.borrow().clone());
         let isolate = async {
-            let isolated = nic::isolate(sandbox, &config, &pod.namespace).await?;
+            let isolated = nic::isolate(sandbox, &config, &pod.namespace, tenants.addresses(&pod.namespace)).await?;
             match isolated.needs_peers {
                 true => tenants.follow(pod, sandbox).restore(sandbox).await?,
                 false => tenants.forget(pod),
@@ -229,7 +234,7 @@ impl PodReconciler {
         };
         match isolate.await {
             Ok(isolated) => {
-                self.filter_error = None;
+                (self.filter_error, self.filter_is_put_off) = (None, isolated.is_put_off);
                 if isolated.was_missing {
                     let message = "the pod had no filter to keep other namespaces out; it has one now";
                     self.record_event(pod, "Isolated", message.into());

@@ -7,7 +7,7 @@ use ipnet::IpNet;
 
 use super::observe::{Link, MAIN_TABLE, NetnsState, Route, Rule, default_prefix};
 use super::{Fault, Nic, NicError};
-use crate::config::{Plane, PlaneMode};
+use crate::config::{Plane, PlaneMode, Pool};
 
 /// Belay's tables count up from here. The `sbr` plugin's count up from 100.
 const FIRST_TABLE: u32 = 1000;
@@ -209,6 +209,8 @@ fn routing_steps(
         let closest = base.iter().filter(|(to, _)| to.contains(&range)).max_by_key(|(to, _)| to.prefix_len());
         routes.insert((MAIN_TABLE, range), closest.map_or(gateway, |(_, via)| *via));
     }
+    let on_this_subnet = plane.pools.iter().flat_map(Pool::ranges).filter(|it| subnet.contains(it) && *it != range);
+    routes.extend(on_this_subnet.map(|other_range| ((MAIN_TABLE, other_range), None)));
     for route in plane.routes.iter().filter(|route| default_prefix(ip).contains(&route.to)) {
         routes.extend([table, MAIN_TABLE].map(|table| ((table, route.to), route.via.or(gateway))));
     }

@@ -41,6 +41,24 @@ fn eight_rails_on_one_subnet_each_send_from_their_own_nic() {
 }
 
 #[test]
+fn rails_whose_pools_share_a_subnet_each_reach_the_other_pool() {
+    let switch = Switch::new();
+    let mut a = Pod::new("a", &switch.machine("n1", &NICS[..2]), "10.244.1.2");
+    let rails = [0, 1].map(|rail| {
+        a.api.claimed.insert(format!("rail{rail}"), vec![[10, 1, 10 + rail, 5].into()]);
+        let pool =
+            |rack| format!("{{nodeSelector: {{rack: {rack}}}, subnet: 10.1.0.0/16, range: 10.1.{rack}{rail}.0/24}}");
+        format!(
+            "name: rail{rail}, mode: macvlan, parent: r{rail}, addresses: claimed, pools: [{}, {}]",
+            pool(1),
+            pool(2)
+        )
+    });
+    a.configure(&config(&rails).on_node(&[("rack".into(), "1".into())].into())).unwrap();
+    assert_eq!(["10.1.20.5", "10.1.21.5"].map(|peer| a.ns.route(peer)), ["rail0", "rail1"]);
+}
+
+#[test]
 fn the_gateway_serves_plane_addresses_and_extra_routes_serve_all() {
     let switch = Switch::new();
     let mut a = Pod::new("a", &switch.machine("n1", &["eth1"]), "10.244.1.2");

@@ -303,6 +303,7 @@ fn pools_that_could_not_work_are_refused() {
         (plane("subnet: 10.1.0.0/24, exclude: 10.1.0.9-10.1.0.1"), "line 2: planes[0].exclude: ", "10.1.0.9"),
         (plane(&format!("subnet: 10.1.0.0/24, pools: [{first}]")), "line 2: planes[0].subnet: ", "into each pool"),
         (second("subnet: 10.2.0.0/24"), "line 2: planes[0].pools[1]: ", "add it as `gateway`"),
+        (whole.replace("pools:", "routes: [{to: 10.2.0.0/24}], pools:"), "line 2: planes[0].routes[0].to: ", "already"),
         (second("gateway: 10.2.0.1"), "line 2: planes[0].pools[1]: ", "needs a subnet"),
         (
             second("subnet: 10.1.0.0/24, gateway: 10.1.0.1"),

@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use super::planes::keep_hosts_out;
 use super::{Finding, some_of};
 use crate::cluster::node_list::ListedNode;
-use crate::config::Config;
+use crate::config::{Config, Plane, overlap};
 
 const CHECK: &str = "addresses";
 
@@ -27,6 +27,7 @@ pub(super) fn check(config: &Config, members: &[ListedNode], services: &[IpAddr]
             let message = format!("plane {} could give a pod the address of {}", plane.name, some_of(&covered));
             found.push(Finding::fail(CHECK, message, keep_hosts_out(plane)));
         }
+        found.extend(takes_pod_traffic(plane, &subnets, members));
         let has_pool = |node: &ListedNode| plane.pools.iter().any(|pool| pool.selects(&node.labels));
         let left_out = members.iter().filter(|node| !plane.pools.is_empty() && !has_pool(node));
         let left_out: Vec<_> = left_out.map(|it| &it.node.name).collect();
@@ -61,6 +62,18 @@ fn pod_cidrs(config: &Config, members: &[ListedNode]) -> Option<Finding> {
     })
 }
 
+/// A config need not have `podCIDRs`, and then only the Nodes show this. A warning, for the same reason.
+fn takes_pod_traffic(plane: &Plane, subnets: &[IpNet], members: &[ListedNode]) -> Option<Finding> {
+    let routed: Vec<_> = subnets.iter().chain(plane.routes.iter().map(|route| &route.to)).collect();
+    let all = members.iter().flat_map(|it| it.pod_cidrs.iter().map(|cidr| (&it.node.name, cidr)));
+    let taken = all.filter(|(_, cidr)| routed.iter().any(|net| overlap(net, cidr)));
+    let taken: Vec<_> = taken.map(|(node, cidr)| format!("{node} ({cidr})")).collect();
+    (!taken.is_empty()).then(|| {
+        let message = format!("plane {} would take the traffic for the pods of {}", plane.name, some_of(&taken));
+        Finding::warn(CHECK, message, "keep its subnets and routes out of the pod network")
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use super::super::Level;
@@ -80,5 +93,6 @@ mod tests {
         assert_eq!(levels("10.244.0.0/16", "10.0.0.1", "10.96.0.1"), [Level::Ok]);
         assert_eq!(levels("10.245.1.0/24", "10.0.0.1", "10.96.0.1"), [Level::Warn]);
         assert_eq!(levels("10.244.1.0/24", "172.20.0.9", "172.20.0.1"), [Level::Fail, Level::Fail]);
+        assert_eq!(levels("172.20.7.0/24", "10.0.0.1", "10.96.0.1"), [Level::Warn, Level::Warn]);
     }
 }

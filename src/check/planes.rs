@@ -3,7 +3,7 @@
 use ipnet::IpNet;
 
 use super::Finding;
-use crate::config::{AddressPool, Plane, PlaneMode};
+use crate::config::{AddressPool, Plane, PlaneMode, overlap};
 use crate::nic;
 use crate::sys::host;
 use crate::text::first_few;
@@ -47,7 +47,7 @@ fn overlaps(plane: &Plane, parent: &str, networks: &[(String, IpNet)]) -> Vec<Fi
             let message = format!("{range} covers this node's {} on {link}, which a pod could get", network.addr());
             return Some(Finding::fail(&name, message, keep_hosts_out(plane)));
         }
-        let subnet = subnets.iter().find(|subnet| subnet.contains(network) || network.contains(*subnet))?;
+        let subnet = subnets.iter().find(|subnet| overlap(subnet, network))?;
         let message = format!("{subnet} overlaps {} on {link}, which pods would seek on {parent}", network.trunc());
         (link != parent).then(|| Finding::warn(&name, message, "choose another subnet, unless both are one network"))
     };

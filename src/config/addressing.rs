@@ -84,7 +84,7 @@ pub(super) fn validate(config: &Config, found: &mut Findings) {
             in_use.ranges.extend(owned(plane, pool).into_iter().map(|range| (range, plane)));
         }
         if valid {
-            routes(&in_use, plane, &pools[0], &mut report);
+            routes(&in_use, plane, &pools, &mut report);
         }
     }
 }
@@ -163,9 +163,10 @@ fn claimable(in_use: &InUse, pool: &Pool, next_hops: &[IpAddr], report: &mut imp
     }
 }
 
-/// All pools of a plane have the same families, so any one will do.
-fn routes(in_use: &InUse, plane: &Plane, pool: &Pool, report: &mut impl FnMut(&str, String)) {
-    let mut seen: HashSet<_> = plane.subnet.iter().chain(&plane.range).copied().collect();
+fn routes(in_use: &InUse, plane: &Plane, pools: &[Pool], report: &mut impl FnMut(&str, String)) {
+    // All pools of a plane have the same families, so any one will do.
+    let pool = &pools[0];
+    let mut seen: HashSet<_> = pools.iter().flat_map(|pool| pool.subnet.iter().chain(&pool.range)).copied().collect();
     for (index, route) in plane.routes.iter().enumerate() {
         let to = route.to;
         let (key, message) = if to.prefix_len() == 0 {
@@ -210,7 +211,8 @@ fn off_link(pool: &Pool, router: IpAddr) -> Option<String> {
     (!near || !has_family(pool, router)).then(message)
 }
 
-pub(super) fn overlap(a: &IpNet, b: &IpNet) -> bool {
+/// Whether two prefixes have an address in common.
+pub(crate) fn overlap(a: &IpNet, b: &IpNet) -> bool {
     a.contains(b) || b.contains(a)
 }
 

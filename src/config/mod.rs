@@ -24,6 +24,7 @@ use ipnet::IpNet;
 use serde::Deserialize;
 
 use crate::yaml::{self, Limits};
+pub(crate) use addressing::overlap;
 use document::Document;
 pub use error::{Invalid, Problem};
 pub use fencing::{Budget, FencingConfig, Mode, Profile};

@@ -148,8 +148,7 @@ impl Plane {
         // The route to a range picks the rail, where rails share a subnet. That to the subnet reaches its hosts.
         let far = self.pools.iter().flat_map(|pool| pool.subnet.iter().map(move |subnet| (pool, *subnet)));
         let far = far.flat_map(|(pool, subnet)| [subnet, pool.range_in(subnet)]);
-        let mut far: BTreeSet<_> = far.filter(|to| !own.subnet.iter().any(|near| near.contains(to))).collect();
-        self.routes.iter().for_each(|route| _ = far.remove(&route.to));
+        let far: BTreeSet<_> = far.filter(|to| !own.subnet.iter().any(|near| near.contains(to))).collect();
         let routes = self.routes.iter().copied().chain(far.into_iter().map(|to| Route { to, via: None })).collect();
         let Pool { subnet, range, gateway, exclude, node_selector: _ } = own.clone();
         Self { subnet, range, gateway, exclude, routes, ..self.clone() }

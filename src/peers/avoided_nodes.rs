@@ -14,7 +14,8 @@ use crate::cluster::plane_labels::AvoidedNode;
 const LISTED: u32 = 4;
 /// The most lists in one look.
 const LISTS: usize = 8;
-/// The pause before the first look, for each rank. Every agent of the group looks, so together they do once a second.
+/// The pause between looks, for each rank. Every agent of the group looks, and starts at a random point of that pause,
+/// so together they look about once a second.
 const PAUSE_PER_RANK: Duration = Duration::from_secs(1);
 /// The pause doubles until it is at least this long.
 const LONG_PAUSE: Duration = Duration::from_secs(30);
@@ -34,12 +35,13 @@ pub async fn follow(cluster: Cluster, mut views: watch::Receiver<GroupView>, fou
     while let Ok(Some(first)) = views.wait_for(|view| stuck(view).is_some()).await.map(|view| stuck(&view)) {
         let mut pause = PAUSE_PER_RANK * first.ranks.len() as u32;
         drop(first);
+        let mut next = pause.mul_f64(f64::from(getrandom::u32().unwrap_or(0)) / f64::from(u32::MAX));
         loop {
-            tokio::time::sleep(pause.mul_f64(0.5 + f64::from(getrandom::u32().unwrap_or(0)) / f64::from(u32::MAX)))
-                .await;
+            tokio::time::sleep(next).await;
             let Some(state) = stuck(&views.borrow()) else { break };
             found.send_replace(find(&cluster, &state).await);
             pause *= if pause < LONG_PAUSE { 2 } else { 1 };
+            next = pause;
         }
         found.send_replace(Vec::new());
     }

@@ -197,6 +197,7 @@ tests:
       - {series: 'belay_pool_size{instance="n1",plane="storage",pool="10.1.0.0/27"}', values: 30x10}
       - {series: 'belay_pool_addresses{instance="n1",plane="storage",pool="10.1.0.0/27",state="held"}', values: 10x10}
       - {series: 'belay_pool_refusals_total{instance="n1",plane="storage"}', values: 0+6x10}
+      - {series: 'belay_pool_refusals_total{instance="n1",plane="brief"}', values: 0x4 6+6x4 30}
     promql_expr_test:
       - expr: count by (alertname, plane) (ALERTS{alertstate="firing"})
         eval_time: 10m

@@ -123,10 +123,10 @@ groups:
         annotations:
           summary: "The pool {{ $labels.pool }} of plane {{ $labels.plane }} is {{ $value | humanizePercentage }} full"
           description: "`belay planes` says who holds it. End a workload, or widen the pool."
-      # That sum misses the addresses of nodes that are down, and this does not.
+      # That sum misses the addresses of nodes that are down, and this does not. It stays true for 3m after a wait ends.
       - alert: BelayPoolFull
         expr: sum by (plane) (increase(belay_pool_refusals_total[3m])) > 0
-        for: 5m
+        for: 8m
         labels: {severity: warning}
         annotations:
           summary: "Pods have waited for an address on plane {{ $labels.plane }} for five minutes"

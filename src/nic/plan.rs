@@ -118,13 +118,6 @@ fn link_steps(state: &NetnsState, nic: &DesiredNic, present: Option<&Link>) -> R
         return Ok(shared_subnet.into());
     }
     let held: Vec<_> = present.iter().flat_map(|link| state.addresses_of(link)).map(|address| address.net).collect();
-    let missing = |ipv4| {
-        nic.addresses
-            .iter()
-            .copied()
-            .filter(|net| net.addr().is_ipv4() == ipv4 && !held.contains(net))
-            .collect::<Vec<_>>()
-    };
     match present {
         None => steps.push(Step::CreateLink),
         Some(link) if !link.ours => {
@@ -154,12 +147,12 @@ fn link_steps(state: &NetnsState, nic: &DesiredNic, present: Option<&Link>) -> R
         steps.push(sysctl("ipv6", "disable_ipv6", 0));
     }
     if nic.plane.mode == PlaneMode::Ipvlan || nic.plane.is_claimed() {
-        // Hosts and switches may remember the address on another node, so announce it. For IPv4 that happens as the link comes up.
+        // Hosts and switches may remember the address on another node, so announce it.
         steps.extend([sysctl("ipv4", "arp_notify", 1), sysctl("ipv6", "ndisc_notify", 1)]);
     }
-    steps.extend(missing(true).into_iter().map(Step::AddAddress));
+    // The kernel announces only the addresses that a link has as it comes up.
+    steps.extend(nic.addresses.iter().copied().filter(|net| !held.contains(net)).map(Step::AddAddress));
     steps.extend((!present.is_some_and(|link| link.up)).then_some(Step::SetUp(true)));
-    steps.extend(missing(false).into_iter().map(Step::AddAddress));
     Ok(steps)
 }
 

@@ -105,7 +105,7 @@ fn a_claimed_ipvlan_address_leaves_a_lingering_namespace_and_its_peer_follows_it
     moving.iter().for_each(|address| _ = exchange(&a.ns, &b.ns, address));
 
     b.node.block_on(belay::nic::remove_claimed(b.sandbox().id())).unwrap();
-    assert_fault(a.probe(&[&b]), Fault::DeadPath, &["172.20.9.6"]);
+    assert!(b.ns.show("link show type ipvlan").iter().all(|link| link["ifname"].is_null()));
     let mut moved = Pod::new("moved", &switch.machine("n3", &["eth1"]), "10.244.3.2");
     claim(&mut moved, moving);
     for address in moving {

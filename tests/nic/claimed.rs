@@ -42,6 +42,21 @@ fn the_nic_of_a_namespace_that_outlives_its_pod_is_removed_and_no_other() {
     assert_eq!(exchange(&b.ns, &next.ns, "192.168.50.5"), "192.168.50.6");
 }
 
+#[test]
+fn a_new_nic_corrects_what_other_hosts_remember_of_its_addresses() {
+    let switch = Switch::new();
+    let (filer, addresses) = (switch.machine("filer", &["eth1"]), ["192.168.50.5", "fd00:50::5"]);
+    filer.ip("addr add 192.168.50.1/24 dev eth1; addr add fd00:50::1/64 dev eth1 nodad");
+    addresses.iter().for_each(|ip| filer.ip(&format!("neigh add {ip} dev eth1 lladdr 02:00:00:00:00:01 nud stale")));
+    let mut pod = Pod::new("a", &switch.machine("n1", &["eth1"]), "10.244.1.2");
+    pod.api.claimed.insert("data".into(), addresses.map(|ip| ip.parse().unwrap()).into());
+    let plane = "name: data, mode: macvlan, parent: eth1, subnet: [192.168.50.0/24, fd00:50::/64], addresses: claimed";
+    pod.configure(&config(&[plane])).unwrap();
+    for ip in addresses {
+        eventually(|| filer.show(&format!("neigh show to {ip}"))[0]["lladdr"] == pod.nics["data"].mac);
+    }
+}
+
 /// A parent refuses a second macvlan with the same MAC, so each round shows that the last one's NIC is gone.
 #[test]
 fn the_nic_of_a_namespace_that_has_just_ended_is_waited_for() {

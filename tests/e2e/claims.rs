@@ -92,7 +92,8 @@ fn a_rank_keeps_its_address_and_mac_on_any_node_and_when_all_pods_go() {
 fn a_rank_of_a_job_keeps_its_address_and_mac() {
     let lab = Lab::share(spec());
     let tenant = Tenant::new(&lab, "job-rank");
-    let [_, mut job] = example("job").try_into().unwrap();
+    let [service, mut job] = example("job").try_into().unwrap();
+    tenant.create(&service);
     set_flags(&mut job["spec"]["template"], "--plane lasting");
     job["spec"]["template"]["spec"]["containers"][0]["command"] = json!(["sleep", "3600"]);
     let grace = json!({"spec": {"terminationGracePeriodSeconds": 1}});

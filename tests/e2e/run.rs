@@ -211,7 +211,13 @@ fn with_min_a_rank_whose_plane_is_down_is_left_out_until_it_is_back() {
 
     lab.cut_from(node, Net::Data);
     ranks.exit(&pods[1], 1);
-    ranks.all_say(&pods[1..], "with 2 present");
+    // An earlier generation may have had two ranks too, before the third pod came.
+    for rank in [1, 2] {
+        ranks.all_say(
+            &pods[rank..=rank],
+            &format!("generation {} starts as rank {rank} of 3, with 2 present", first + 1),
+        );
+    }
     assert!(ranks.groups("").ok().contains("rank 0 cut off from its peers"));
     lab.delete(Kind::POD, &ranks.at("train-0"));
     let new = eventually("rank 0 has a new pod", secs(120), || {

@@ -10,7 +10,10 @@ use crate::text::first_few;
 
 pub(super) async fn check(plane: &Plane, here: bool) -> Vec<Finding> {
     let (name, mut line, mut found) = (format!("plane {}", plane.name), describe(plane), Vec::new());
-    if let (true, Err(error)) = (here && plane.is_claimed(), nic::can_claim()) {
+    if here
+        && plane.is_claimed()
+        && let Err(error) = nic::can_claim()
+    {
         return vec![Finding::from_error(&name, &error.to_string(), "run this again")];
     }
     if here && plane.mode != PlaneMode::Adopt {

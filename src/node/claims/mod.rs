@@ -66,8 +66,9 @@ pub struct Claimed {
 pub struct Search {
     member: Member,
     progress: BTreeMap<IpNet, Progress>,
-    /// After a pool was full: why, the last pause, and when that ends.
-    full: Option<(String, Duration, Instant)>,
+    /// After a pool was full: why, and when the pause after that ends.
+    full: Option<(String, Instant)>,
+    pause: Backoff,
 }
 
 impl Claimed {
@@ -80,7 +81,7 @@ impl Claimed {
 
 impl Search {
     pub fn new(member: Member) -> Self {
-        Self { member, progress: BTreeMap::new(), full: None }
+        Self { member, progress: BTreeMap::new(), full: None, pause: Backoff::default() }
     }
 }
 
@@ -115,7 +116,7 @@ impl NodeClaims {
         if pools.is_empty() {
             return Ok(Claimed::default());
         }
-        if let Some((reason, ..)) = search.full.as_ref().filter(|(.., until)| *until > Instant::now()) {
+        if let Some((reason, _)) = search.full.as_ref().filter(|(_, until)| *until > Instant::now()) {
             return Err(reason.clone());
         }
         let world = KubeWorld::new(&self.0);
@@ -142,8 +143,8 @@ impl NodeClaims {
             let reason = format!("plane {plane}: {refusal}");
             if let Refusal::Full(_) = refusal {
                 *self.0.refusals.lock().entry(plane.to_string()).or_default() += 1;
-                let pause = search.full.as_ref().map_or(FULL_PAUSE.start, |full| (full.1 * 2).min(FULL_PAUSE.end));
-                search.full = Some((reason.clone(), pause, Instant::now() + pause));
+                let pause = search.pause.next(FULL_PAUSE.start, FULL_PAUSE.end);
+                search.full = Some((reason.clone(), Instant::now() + pause));
             }
             return Err(reason);
         }

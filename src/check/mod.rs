@@ -126,8 +126,11 @@ async fn in_cluster(
     found: &mut Vec<Finding>,
 ) -> anyhow::Result<()> {
     role.api_is_local = cluster.is_on_this_node();
-    found.push(rights(&cluster.agent_access().await?));
-    found.extend(platform::flow_control(cluster.leases_have_own_level().await?));
+    let access = cluster.agent_access().await?;
+    found.push(rights(&access));
+    if access.is_calling_agent {
+        found.extend(platform::flow_control(cluster.leases_have_own_level().await?));
+    }
     let members = cluster.node_list().await?;
     let own: Vec<_> = crate::sys::host::networks().iter().map(|(_, network)| network.addr()).collect();
     let here = members.iter().position(|it| it.node.addresses.iter().any(|ip| own.contains(ip)));
@@ -142,7 +145,7 @@ async fn in_cluster(
     Ok(())
 }
 
-fn rights(Access { user, needed, lacking }: &Access) -> Finding {
+fn rights(Access { user, needed, lacking, .. }: &Access) -> Finding {
     if lacking.is_empty() {
         return Finding::ok("rbac", format!("{user} has all {needed} rights that an agent needs"));
     }

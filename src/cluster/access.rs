@@ -31,6 +31,12 @@ pub struct Access {
     pub needed: usize,
     /// Those that it lacks.
     pub lacking: Vec<Right>,
+    /// Whether it is an agent's, and this process makes its calls with it.
+    pub is_calling_agent: bool,
+}
+
+fn is_agent(user: &str) -> bool {
+    user == SERVICE_ACCOUNT || user.starts_with("belay:node:")
 }
 
 impl Cluster {
@@ -39,7 +45,7 @@ impl Cluster {
         let (api, params, ask) = (Api::all(self.client()), PostParams::default(), SelfSubjectReview::default());
         let me = self.call("ask who these credentials are".into(), api.create(&params, &ask)).await?;
         let me = me.status.and_then(|status| status.user_info?.username).unwrap_or_default();
-        if me != SERVICE_ACCOUNT && !me.starts_with("belay:node:") {
+        if !is_agent(&me) {
             match self.review(SERVICE_ACCOUNT, false).await {
                 Err(error) if error.failure == Failure::Denied => {}
                 result => return result,
@@ -54,7 +60,7 @@ impl Cluster {
         let answers = stream::iter(rights).map(async |right| Ok((self.allows(own, &right).await?, right)));
         let answers: Vec<_> = answers.buffered(AT_ONCE).try_collect().await?;
         let lacking = answers.into_iter().filter(|(allowed, _)| !allowed).map(|(_, right)| right).collect();
-        Ok(Access { user: user.into(), needed, lacking })
+        Ok(Access { user: user.into(), needed, lacking, is_calling_agent: own && is_agent(user) })
     }
 
     async fn allows(&self, own: bool, right: &Right) -> Result<bool, ApiError> {

@@ -31,8 +31,10 @@ const REDIAL: Duration = Duration::from_millis(500);
 const HEAD_START: Duration = Duration::from_secs(1);
 /// How often an address may refuse. One of a Service or a balancer leads to another server each time.
 const REFUSALS: usize = 6;
-/// For a connection that speaks only HTTP/1.1, and so has no pings: the silence before the first probe, and the end.
-const KEEPALIVE: (Duration, Duration) = (Duration::from_secs(5), Duration::from_secs(8));
+/// How long a connection is silent before the kernel probes it. One that speaks only HTTP/1.1 has no other pings.
+const PROBE_AFTER: Duration = Duration::from_secs(5);
+/// How long data or probes may go unanswered.
+const DEAD_AFTER: Duration = Duration::from_secs(8);
 
 /// A connection that is ready for HTTP.
 pub(super) type Stream = MaybeHttpsStream<TokioIo<TcpStream>>;
@@ -111,9 +113,9 @@ impl Dialer {
         let (domain, kind) = (Domain::for_address(address), Type::STREAM.nonblocking());
         let socket = self.pass.map_or_else(|| Socket::new(domain, kind, None), |pass| pass.socket(domain, kind))?;
         socket.set_tcp_nodelay(true)?;
-        socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE.0).with_interval(Duration::from_secs(1)))?;
+        socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(PROBE_AFTER).with_interval(Duration::from_secs(1)))?;
         // The kernel repeats a lost request ever more rarely, so a sealed node's call would miss the heal.
-        socket.set_tcp_user_timeout(Some(if self.pass.is_some() { CONNECT_TIMEOUT } else { KEEPALIVE.1 }))?;
+        socket.set_tcp_user_timeout(Some(if self.pass.is_some() { CONNECT_TIMEOUT } else { DEAD_AFTER }))?;
         TcpSocket::from_std_stream(socket.into()).connect(address).await
     }
 }

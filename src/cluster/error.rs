@@ -14,7 +14,7 @@ const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(32);
 pub struct ApiError {
     /// The kind of failure.
     pub failure: Failure,
-    /// How long the server asked to be left alone, with status 429 or 503.
+    /// How long the server asked to be left alone, with status 429 or 503, unless the call has waited that out.
     pub retry_after: Option<Duration>,
     /// The HTTP status, if there was an answer.
     pub(super) code: Option<u16>,

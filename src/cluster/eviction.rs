@@ -78,7 +78,7 @@ impl Cluster {
             Some(attachment.name_any())
                 .filter(|name| attachment.spec.node_name == node.as_str() && !used.contains(name))
         };
-        self.pages("VolumeAttachments", Api::all(self.client()), Paging::of(500), idle).await
+        self.pages("VolumeAttachments", Api::all(self.client()), Paging { size: 500, deadline: None }, idle).await
     }
 }
 

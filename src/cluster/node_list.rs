@@ -17,7 +17,7 @@ use crate::protocol::ids::NodeName;
 use crate::protocol::node::Node;
 use crate::protocol::record::Lease;
 
-const PAGING: Paging = Paging { size: 250, deadline: Duration::from_secs(20) };
+const PAGING: Paging = Paging { size: 250, deadline: Some(Duration::from_secs(20)) };
 
 /// A node of the cluster.
 #[derive(Clone, Debug)]

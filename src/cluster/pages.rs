@@ -14,13 +14,14 @@ use crate::protocol::patience::USUAL_DEADLINE;
 #[derive(Clone, Copy)]
 pub(super) struct Paging {
     pub size: u32,
-    pub deadline: Duration,
+    /// With none, a page is like any other call: a slow server gets more time, and fencing waits out a `Retry-After`.
+    pub deadline: Option<Duration>,
 }
 
 impl Paging {
     /// Pages of this size, under the usual deadline.
     pub fn of(size: u32) -> Self {
-        Self { size, deadline: USUAL_DEADLINE }
+        Self { size, deadline: Some(USUAL_DEADLINE) }
     }
 }
 
@@ -47,7 +48,7 @@ impl Cluster {
     ) -> Result<Vec<T>, ApiError> {
         let (mut params, mut all) = (selector.limit(paging.size), Vec::new());
         loop {
-            let page = self.call_within(Some(paging.deadline), format!("list {what}"), api.list(&params)).await?;
+            let page = self.call_within(paging.deadline, format!("list {what}"), api.list(&params)).await?;
             all.extend(page.items.into_iter().filter_map(&from_k8s));
             match page.metadata.continue_.filter(|token| !token.is_empty()) {
                 Some(token) => params = params.continue_token(&token),

@@ -45,7 +45,7 @@ impl Cluster {
     }
 
     /// Whether the Lease of that name is the one that passes the seal.
-    pub fn is_own_lease(&self, name: &str) -> bool {
+    pub(super) fn is_own_lease(&self, name: &str) -> bool {
         self.0.passage.get().is_some_and(|passage| passage.node == name)
     }
 

@@ -160,8 +160,8 @@ async fn a_retry_after_is_bounded_and_one_that_is_no_number_counts_as_a_second()
 async fn a_fencing_call_waits_out_its_own_retry_after_before_it_fails() {
     let (cluster, mut server) = start().await;
     let (fencing, name, sent) = (cluster.for_fencing(), "n1".into(), Instant::now());
-    tokio::join!(fencing.node(&name), server.answer(overloaded("2"))).0.unwrap_err();
-    assert!(sent.elapsed() >= 2 * SECOND);
+    let error = tokio::join!(fencing.node(&name), server.answer(overloaded("2"))).0.unwrap_err();
+    assert!(sent.elapsed() >= 2 * SECOND && error.retry_after.is_none());
 }
 
 #[tokio::test]

@@ -50,12 +50,12 @@ impl Throttle {
         if deadline.is_none() {
             self.patience.lock().note(sent, clock::now());
         }
-        let error = match result {
+        let mut error = match result {
             Ok(Ok(answer)) => return Ok(answer),
             Ok(Err(error)) => self.note(ApiError::from_kube(what, &error)),
             Err(_) => ApiError::timed_out(what, allowed),
         };
-        if let Some(pause) = error.retry_after.filter(|_| urgency == Urgency::Fencing && deadline.is_none()) {
+        if let Some(pause) = error.retry_after.take_if(|_| urgency == Urgency::Fencing && deadline.is_none()) {
             sleep(jittered(pause)).await;
         }
         Err(error)

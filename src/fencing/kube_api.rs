@@ -68,16 +68,10 @@ impl KubeApi {
         result.map_err(|error| match error.failure {
             Failure::Conflict | Failure::NotFound => ApiFailure::Conflict,
             Failure::Denied => ApiFailure::Denied(self.unknown(&error).cause()),
+            _ if let Some(pause) = error.retry_after => {
+                ApiFailure::Throttled(self.unknown(&error).cause(), jittered(pause))
+            }
             _ => self.unknown(&error),
-        })
-    }
-
-    /// The same for a call that may have had a deadline of its own, and then has not waited out a `Retry-After`.
-    fn outcome_of<T>(&self, had_deadline: bool, result: Result<T, ApiError>) -> Api<T> {
-        let asked = result.as_ref().err().and_then(|error| error.retry_after).filter(|_| had_deadline);
-        self.outcome(result).map_err(|failure| match asked {
-            Some(pause) => ApiFailure::Throttled(failure.cause(), jittered(pause)),
-            None => failure,
         })
     }
 
@@ -149,15 +143,14 @@ impl<W: UsesKube> NodeApi for W {
 
 impl<W: UsesKube> LeaseApi for W {
     async fn lease(&self, name: &NodeName) -> Api<Option<Lease>> {
-        let cluster = &self.api().cluster;
-        self.api().outcome_of(cluster.is_own_lease(name.as_str()), cluster.lease(name).await)
+        self.api().outcome(self.api().cluster.lease(name).await)
     }
 
     async fn write_lease(&self, old: Option<&Lease>, record: Record, deadline: Option<Duration>) -> Api<Lease> {
         match self.api().cluster.write_lease(old, &record, deadline).await {
             // The namespace is missing, and reading the Lease again would not help.
             Err(error) if old.is_none() && error.failure == Failure::NotFound => Err(self.api().unknown(&error)),
-            result => self.api().outcome_of(deadline.is_some(), result),
+            result => self.api().outcome(result),
         }
     }
 

@@ -11,7 +11,7 @@ use super::plan::{self, Plan, Subdomain};
 use super::stages::Stages;
 use super::{Injection, run};
 use crate::peers::MAX_GROUP_SIZE;
-use crate::workloads::{Framework, Layout, Position, ServiceUse, Terms, WorkloadKind};
+use crate::workloads::{Framework, Layout, MAX_TASKS, Position, ServiceUse, Terms, WorkloadKind};
 use crate::yaml::tree::Node;
 
 /// The most dependencies in one job. Judging its start-up order takes time that grows with their cube.
@@ -51,7 +51,7 @@ impl Injection {
         let dependencies: usize = layout.tasks.iter().map(|task| task.depends_on.len()).sum();
         ensure!(
             layout.check_tasks().is_ok() && dependencies <= MAX_DEPENDENCIES,
-            "it is over the limit of 256 tasks, or of {MAX_DEPENDENCIES} dependencies between them"
+            "it is over the limit of {MAX_TASKS} tasks, or of {MAX_DEPENDENCIES} dependencies between them"
         );
         let label = framework.task_label;
         let part = |(task, spec): (String, _)| {

@@ -6,8 +6,8 @@ use anyhow::{Context, bail, ensure};
 use serde_json::Value;
 
 use crate::inject::Injection;
+use crate::workloads::INJECT_LABEL;
 
-const METHOD: &str = "belay.dev/inject";
 const PLANES: &str = "belay.dev/planes";
 const FLAGS: &str = "belay.dev/flags";
 /// The most words in the flags. Some lists of them take time that grows with their square.
@@ -20,12 +20,12 @@ impl Request {
     /// `None` for a pod without the label.
     pub fn of(metadata: &Value) -> anyhow::Result<Option<Self>> {
         let (labels, annotations) = (&metadata["labels"], &metadata["annotations"]);
-        let mut words = match labels[METHOD].as_str() {
+        let mut words = match labels[INJECT_LABEL].as_str() {
             None => return Ok(None),
             Some("wait") => Vec::new(),
             Some("run") => vec!["--run".to_owned()],
             Some(other) => {
-                bail!("the label {METHOD} must be wait or run, not {other:?}; remove it to do without Belay")
+                bail!("the label {INJECT_LABEL} must be wait or run, not {other:?}; remove it to do without Belay")
             }
         };
         // A label's value cannot hold a comma, and a plane's name holds no dot.
@@ -38,7 +38,10 @@ impl Request {
         words.extend(planes.into_iter().flat_map(|plane| ["--plane", plane]).map(String::from));
         let flags = shlex::split(annotations[FLAGS].as_str().unwrap_or_default());
         let flags = flags.with_context(|| format!("the annotation {FLAGS} ends inside quotes or after a backslash"))?;
-        ensure!(!flags.iter().any(|it| it == "--run"), "remove --run from {FLAGS}, and set the label {METHOD} to run");
+        ensure!(
+            !flags.iter().any(|it| it == "--run"),
+            "remove --run from {FLAGS}, and set the label {INJECT_LABEL} to run"
+        );
         // It could overrule the label, and would miss a pod whose task a later webhook names, as LeaderWorkerSet's does.
         ensure!(
             !flags.iter().any(|it| it.starts_with("--task-flags")),

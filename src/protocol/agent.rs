@@ -28,7 +28,6 @@ use super::command::{Command, Identity, Report, WatchdogState};
 use super::control::{Reply, Request};
 use super::ids::{NodeUid, Ward};
 use super::node::Node;
-use super::patience::USUAL_DEADLINE;
 use super::quorum::Guardians;
 use super::record::NodeMode;
 use super::time::Time;
@@ -41,8 +40,6 @@ use super::world::{Base, BudgetApi, KeyApi, LeaseApi, OwnNodeApi, PodApi};
 pub const RENEWAL: Duration = Duration::from_secs(10);
 /// The same, while its kubelet renews its own Lease too, and nobody waits for a write.
 pub const RENEWAL_AT_REST: Duration = Duration::from_secs(60);
-/// The longest that a write may take on which the keeper waits. It is also the longest pause after a failed call.
-pub(super) const API_DEADLINE: Duration = USUAL_DEADLINE;
 
 /// One run of an agent. No other may run on the node at the same time.
 pub struct Agent<W> {
@@ -77,8 +74,6 @@ pub struct View {
     pub nodes: usize,
     /// When it last gave a turn to a ward that was lost with many others.
     pub wide_loss: Option<Time>,
-    /// How long this agent puts off work that falls due on every node at once.
-    pub turn: Duration,
     /// The node's own Lease.
     pub lease: LeaseStatus,
     /// The agent has been told to end.

@@ -264,7 +264,7 @@ impl Report {
 
     /// Whether this ward's heartbeats are on time.
     pub fn hears(&self, ward: &Ward) -> bool {
-        self.heard(ward).is_some_and(|heard| self.now < heard.missed_at())
+        self.heard(ward).is_some_and(|heard| heard.is_on_time(self.now))
     }
 
     /// What it knows of this guardian.
@@ -309,6 +309,11 @@ impl WardStatus {
     /// When its next heartbeat counts as missed.
     pub fn missed_at(&self) -> Time {
         self.answered + self.every * 3 / 2
+    }
+
+    /// Whether it has missed none.
+    pub fn is_on_time(&self, now: Time) -> bool {
+        now < self.missed_at()
     }
 }
 

@@ -131,7 +131,7 @@ impl<W: Base + KeyApi + LeaseApi> Agent<W> {
 
     /// When to check after `pause`. All agents see a new key at once, so each adds its own turn.
     fn check_after(&self, pause: Duration) -> Time {
-        self.world.now() + pause + self.view().turn
+        self.world.now() + pause + self.own_turn()
     }
 }
 

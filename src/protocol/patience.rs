@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use super::time::Time;
 
-/// The deadline of a call to a server that has not been slow lately.
+/// The deadline of a call to a server that has not been slow lately, and of any on which the keeper waits.
+/// It is also the longest pause after a failed call.
 pub const USUAL_DEADLINE: Duration = Duration::from_secs(5);
 /// An admission webhook may take 30 s.
 const LONGEST_DEADLINE: Duration = Duration::from_secs(40);

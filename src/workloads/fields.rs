@@ -35,9 +35,12 @@ pub fn ordinal(pod: &Pod) -> Option<u32> {
     pod.name.rsplit_once('-')?.1.parse().ok()
 }
 
-/// Whether a pod template has the label that asks the admission webhook for Belay.
+/// The label that asks the admission webhook for Belay.
+pub const INJECT_LABEL: &str = "belay.dev/inject";
+
+/// Whether a pod template has [`INJECT_LABEL`].
 pub fn is_labelled(template: &Value) -> bool {
-    template["metadata"]["labels"]["belay.dev/inject"].is_string()
+    template["metadata"]["labels"][INJECT_LABEL].is_string()
 }
 
 /// The pod's `spec` at `path`, as that of `task`.

@@ -7,7 +7,7 @@ use super::RankSet;
 
 /// The most tasks that a job may have, and that one task may depend on. A task without pods adds no rank, so the
 /// limit on ranks does not bound them.
-const MAX_TASKS: usize = 256;
+pub const MAX_TASKS: usize = 256;
 
 /// A job's tasks. Ranks run through them in order.
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -11,8 +11,9 @@ mod layout;
 mod rank_set;
 
 pub use attempt::{JobAttempt, JobId, Subgroup};
+pub use fields::INJECT_LABEL;
 pub use kind::{Framework, ServiceUse, SubgroupOwner, SubgroupPod, TaskOutput, Terms, WorkloadKind};
-pub use layout::{Layout, Placement, Position, Task};
+pub use layout::{Layout, MAX_TASKS, Placement, Position, Task};
 pub use rank_set::RankSet;
 pub use ray::is_cleanup;
 

@@ -85,14 +85,10 @@ fn the_calls_of_fencing_have_flows_of_their_own_and_those_of_groups_and_claims_d
 /// under way, and each waits for an admission webhook that does not answer.
 fn overload(lab: &Lab) -> TcpListener {
     let namespace = lab.namespace("busy");
-    let webhook = lab.control_plane().in_network(|| TcpListener::bind("127.0.0.1:0").unwrap());
-    let hook = json!({
-        "name": "slow.lab.invalid", "admissionReviewVersions": ["v1"], "sideEffects": "None", "failurePolicy": "Ignore",
-        "clientConfig": {"url": format!("https://{}", webhook.local_addr().unwrap())},
+    let webhook = lab.hold_up(json!({
         "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": namespace}},
         "rules": [{"operations": ["CREATE"], "apiGroups": [""], "apiVersions": ["v1"], "resources": ["configmaps"]}],
-    });
-    lab.create(Kind::WEBHOOKS, &json!({"metadata": {"name": "slow"}, "webhooks": [hook]}));
+    }));
     let grant = "create rolebinding admin --namespace busy --clusterrole cluster-admin --serviceaccount busy:default";
     lab.kubectl(&Vec::from_iter(grant.split(' '))).ok();
     let (mut words, server) = curl_as(lab, "system:serviceaccount:busy:default");

@@ -12,10 +12,11 @@ use futures::StreamExt;
 use futures::future::{Either, join, select};
 use futures::stream::FuturesUnordered;
 
-use crate::protocol::agent::{API_DEADLINE, Agent};
+use crate::protocol::agent::Agent;
 use crate::protocol::command::{Report, WardStatus};
 use crate::protocol::ids::{NodeName, Session, Ward};
 use crate::protocol::message::FenceRequest;
+use crate::protocol::patience::USUAL_DEADLINE;
 use crate::protocol::record::Record;
 use crate::protocol::time::{Backoff, Time};
 use crate::protocol::world::{Base, BudgetApi, LeaseApi, NodeApi, PodApi};
@@ -51,7 +52,7 @@ impl<W: Base + NodeApi + LeaseApi + PodApi + BudgetApi> Agent<W> {
                 continue;
             }
             let Some(report) = self.report().filter(|report| report.identity.is_some()) else { continue };
-            looked.retain(|ward, _| report.heard(ward).is_some_and(|heard| report.now >= heard.missed_at()));
+            looked.retain(|ward, _| report.heard(ward).is_some_and(|heard| !heard.is_on_time(report.now)));
             let mut start = |task: Task, request: Option<FenceRequest>| {
                 let new = open.insert(task.clone());
                 if new {
@@ -69,7 +70,7 @@ impl<W: Base + NodeApi + LeaseApi + PodApi + BudgetApi> Agent<W> {
                     if start(Task::Silence(heard.ward.name.clone()), None) {
                         looked.insert(heard.ward.clone(), report.now);
                     }
-                } else if heard.request.is_some() && heard.selected && report.now < heard.missed_at() {
+                } else if heard.request.is_some() && heard.selected && heard.is_on_time(report.now) {
                     start(Task::FenceRequest(heard.ward.clone()), heard.request);
                 }
             }
@@ -94,7 +95,7 @@ impl<W: Base + NodeApi + LeaseApi + PodApi + BudgetApi> Agent<W> {
             let fresh = due.is_some_and(|at| report.now < at);
             let Some(me) = report.identity.as_ref().filter(|_| !fresh) else { continue };
             let Ok(records) = self.world.ward_leases(&me.uid).await else {
-                self.sleep(pause.next(Duration::from_secs(1), API_DEADLINE * 2)).await;
+                self.sleep(pause.next(Duration::from_secs(1), USUAL_DEADLINE * 2)).await;
                 continue;
             };
             let is_well = |record: &Record| record.mode().is_some() && report.hears(&record.ward());

@@ -62,7 +62,7 @@ impl<W: Base> Agent<W> {
         self.view().wide_loss.is_some_and(|at| self.world.now() < at + AFTERMATH)
     }
 
-    /// The same, taking a guardian of this node's to be lost once its last promise is older than `silence`.
+    /// The turn of this ward, if it went silent with guardians of this node's whose last promise is older than `silence`.
     fn turn_if_silent_for(&self, silence: Duration, ward: &NodeName) -> Option<Turn> {
         let view = self.view();
         let all = Some(all_turns(view.nodes)).filter(|all| !all.is_zero())?;
@@ -85,7 +85,7 @@ impl<W: Base> Agent<W> {
 
     /// Waits until then without a call. It ends early if the ward speaks, or if rule 17 needs to see calls fail.
     pub(super) async fn await_turn(&self, ward: &NodeName, until: Time) {
-        let speaks = |report: &Report| last_heard(report, ward).is_some_and(|heard| report.hears(&heard.ward));
+        let speaks = |report: &Report| last_heard(report, ward).is_some_and(|heard| heard.is_on_time(report.now));
         while self.world.now() < until && !self.report().is_some_and(|report| report.unanswered() || speaks(&report)) {
             self.next_tick().await;
         }

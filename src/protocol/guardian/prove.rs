@@ -10,7 +10,7 @@ use crate::protocol::failover::{Evictor, Failover, Next};
 use crate::protocol::ids::{NodeName, listed};
 use crate::protocol::proof::{Attestations, SeenVersion};
 use crate::protocol::record::{Fence, Lease, NodeMode, Record, State};
-use crate::protocol::time::{Backoff, SHORTEST_ISOLATION};
+use crate::protocol::time::{Backoff, SHORTEST_ISOLATION, Time};
 use crate::protocol::world::{Api, ApiFailure, Base, BudgetApi, LeaseApi, NodeApi, PodApi};
 
 /// How long a query waits for answers.
@@ -20,23 +20,28 @@ const UNPROVABLE_AFTER: u32 = 2;
 
 #[derive(Default)]
 struct ProofTask {
+    read: Option<Arc<Record>>,
     seen: Option<SeenVersion>,
     /// Queries in a row that too few guardians answered.
     lacking: u32,
     failover: Option<Failover>,
 }
 
+impl ProofTask {
+    fn provable_at(&self) -> Option<Time> {
+        Some(self.seen.as_ref()?.provable_at(self.read.as_ref()?))
+    }
+}
+
 impl<W: Base + NodeApi + LeaseApi + PodApi + BudgetApi> Agent<W> {
     pub(super) async fn watch_silent_ward(&self, name: &NodeName) {
         let (mut task, mut pause) = (ProofTask::default(), Backoff::default());
-        let (mut timing, mut provable) = (self.world.settings().params.timing, None);
-        let (mut conflicts, mut failing_since) = (0, None);
-        let (mut turn, mut read) = (None, None::<Arc<Record>>);
+        let (mut conflicts, mut failing_since, mut turn) = (0, None, None);
         self.await_own_guardians(name).await;
         loop {
             turn = turn.or_else(|| self.turn_of(name));
             if let Some(turn) = turn {
-                let to_prove = read.as_ref().filter(|it| it.mode().is_some()).zip(provable);
+                let to_prove = task.read.as_ref().filter(|it| it.mode().is_some()).zip(task.provable_at());
                 let to_prove = to_prove.map(|(record, provable)| turn.to_prove(record, &self.me.name).max(provable));
                 self.await_turn(name, to_prove.unwrap_or(turn.0)).await;
             }
@@ -52,8 +57,7 @@ impl<W: Base + NodeApi + LeaseApi + PodApi + BudgetApi> Agent<W> {
                         return;
                     };
                     let seen = SeenVersion::after(task.seen.take(), &lease.version, self.world.now());
-                    (timing, provable) = (record.timing, Some(seen.provable_at(&record)));
-                    (task.seen, read) = (Some(seen.clone()), Some(record.clone()));
+                    (task.seen, task.read) = (Some(seen.clone()), Some(record.clone()));
                     self.try_to_prove(&lease, &record, &seen, &mut task).await
                 }
                 Ok(None) => return,
@@ -61,7 +65,7 @@ impl<W: Base + NodeApi + LeaseApi + PodApi + BudgetApi> Agent<W> {
                     // Rule 17: with neither the API server nor its own guardians, this node is the one that is cut off.
                     let lasting = self.world.now().since(since) >= SHORTEST_ISOLATION;
                     if lasting && self.report().is_some_and(|report| report.unanswered()) {
-                        (task.seen, provable) = (None, None);
+                        task.seen = None;
                     }
                     Err(failure)
                 }
@@ -80,12 +84,12 @@ impl<W: Base + NodeApi + LeaseApi + PodApi + BudgetApi> Agent<W> {
                 Ok(Next::Later) | Err(_) => conflicts = 0,
             }
             let now = self.world.now();
+            let timing = task.read.as_ref().map_or(self.world.settings().params.timing, |record| record.timing);
             let held_up = task.failover.as_ref().is_some_and(|failover| failover.held_up);
             let longest = if task.lacking > UNPROVABLE_AFTER || held_up { RENEWAL } else { timing.permit() / 3 };
             let later = now + pause.next(timing.heartbeat(), longest).max(Duration::from_millis(50));
-            self.world
-                .sleep_until(provable.filter(|provable| *provable > now).map_or(later, |provable| provable.min(later)))
-                .await;
+            let provable = task.provable_at().filter(|provable| *provable > now);
+            self.world.sleep_until(provable.map_or(later, |provable| provable.min(later))).await;
         }
     }
 

@@ -4,11 +4,12 @@ use std::time::Duration;
 
 use futures::future::join3;
 
-use crate::protocol::agent::{API_DEADLINE, Agent};
+use crate::protocol::agent::Agent;
 use crate::protocol::budget::Slot;
 use crate::protocol::command::{Command, WatchdogState};
 use crate::protocol::message::{FenceReason, FenceRequest};
 use crate::protocol::node::{Edit, Node, Taint};
+use crate::protocol::patience::USUAL_DEADLINE;
 use crate::protocol::time::Time;
 use crate::protocol::world::{Api, Base, BudgetApi, NodeApi};
 
@@ -101,7 +102,7 @@ impl<W: Base + NodeApi + BudgetApi> Agent<W> {
             if joined && looks.last().is_some_and(|at| report.now >= *at) {
                 match self.return_slot().await {
                     Ok(true) => drop(looks.pop()),
-                    Ok(false) | Err(_) => self.sleep(API_DEADLINE).await,
+                    Ok(false) | Err(_) => self.sleep(USUAL_DEADLINE).await,
                 }
             }
         }

@@ -35,9 +35,7 @@ struct Search {
     pause: Backoff,
     /// Searches in a row that found too few.
     round: usize,
-    /// How long a search that is due must wait.
-    turn: Duration,
-    /// How long it has waited with a working API, as of `counted`.
+    /// How long a search that is due has waited with a working API, as of `counted`.
     waited: Duration,
     counted: Option<Time>,
 }
@@ -61,7 +59,7 @@ impl Search {
         }
         let lost = self.round == 0 && chosen.iter().any(|guardian| !self.is_awaited(&guardian.uid, report));
         let newcomer = || {
-            let mut speaking = report.wards.iter().filter(|heard| report.now < heard.missed_at());
+            let mut speaking = report.wards.iter().filter(|heard| heard.is_on_time(report.now));
             speaking.any(|heard| !self.known.contains(&heard.ward) && chosen.iter().all(|g| g.name != heard.ward.name))
         };
         report.now >= self.last + WHEN_LACKING.0 && (lost || (chosen.len() < MOST_GUARDIANS && newcomer()))
@@ -69,14 +67,21 @@ impl Search {
 
     /// Whether to search now. A node whose guardians give it no permit does not wait. Time without the API does not
     /// count, but neither does a failed write send the node to the back of the queue.
-    fn has_turn(&mut self, due: bool, has_api: bool, report: &Report) -> bool {
+    fn has_turn(&mut self, turn: Duration, due: bool, has_api: bool, report: &Report) -> bool {
         let since = std::mem::replace(&mut self.counted, (due && has_api).then_some(report.now));
         self.waited += since.zip(self.counted).map_or(Duration::ZERO, |(since, now)| now.since(since));
-        let now = due && has_api && (report.unanswered() || self.waited >= self.turn);
+        let now = due && has_api && (report.unanswered() || self.waited >= turn);
         if now || !due {
             (self.waited, self.counted) = (Duration::ZERO, None);
         }
         now
+    }
+}
+
+impl<W: Base> Agent<W> {
+    /// How long this agent puts off work that falls due on every node at once.
+    pub(crate) fn own_turn(&self) -> Duration {
+        share_of(TURN_FOR_EACH_NODE.mul_f64(self.view().nodes as f64).min(LAST_TURN), &self.me.name)
     }
 }
 
@@ -90,10 +95,10 @@ impl<W: Base + LeaseApi> Agent<W> {
             let (Some(report), Some(record)) = (report, record) else { continue };
             let chosen = self.view().chosen.clone().unwrap_or_else(|| record.guardians.clone());
             let (due, has_api) = (search.is_due(&chosen, &report), self.view().lease.writes.failing_since.is_none());
-            if !search.has_turn(due, has_api, &report) {
+            if !search.has_turn(self.own_turn(), due, has_api, &report) {
                 continue;
             }
-            let speaking = report.wards.iter().filter(|heard| report.now < heard.missed_at());
+            let speaking = report.wards.iter().filter(|heard| heard.is_on_time(report.now));
             search.known = speaking.map(|heard| heard.ward.clone()).collect();
             let answering = self.find_candidates(&mut search, &chosen).await;
             if let Some(answering) = &answering {
@@ -108,7 +113,7 @@ impl<W: Base + LeaseApi> Agent<W> {
             }
             search.last = self.world.now();
             if answering.is_some_and(|answering| answering.len() >= MOST_GUARDIANS) {
-                search.next = search.last + WHEN_COMPLETE.saturating_sub(search.turn);
+                search.next = search.last + WHEN_COMPLETE.saturating_sub(self.own_turn());
                 (search.round, search.pause) = (0, Backoff::default());
             } else {
                 (search.next, search.round) =
@@ -120,7 +125,7 @@ impl<W: Base + LeaseApi> Agent<W> {
     /// The candidates that answer heartbeats, and the guardians that may yet, in order of preference.
     async fn find_candidates(&self, search: &mut Search, chosen: &Guardians) -> Option<Vec<Candidate>> {
         let Sample { mut records, total } = self.world.sample_leases(ring_position(&self.me.name)).await.ok()?;
-        search.turn = share_of(TURN_FOR_EACH_NODE.mul_f64(total as f64).min(LAST_TURN), &self.me.name);
+        self.view.borrow_mut().nodes = total;
         for guardian in chosen.iter() {
             if records.iter().all(|record| record.node != guardian.name) {
                 records.extend(self.world.lease(&guardian.name).await.ok()?.and_then(|lease| lease.record));
@@ -128,8 +133,6 @@ impl<W: Base + LeaseApi> Agent<W> {
         }
         records.retain(|record| record.node != self.me.name);
         self.view.borrow_mut().alone = records.is_empty();
-        self.view.borrow_mut().turn = search.turn;
-        self.view.borrow_mut().nodes = total;
         let candidates = records.iter().filter(|record| record.state != State::Fenced).map(|record| Candidate {
             guardian: record.guardian(),
             zone: record.zone.clone(),

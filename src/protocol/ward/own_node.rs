@@ -4,10 +4,11 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::protocol::agent::{API_DEADLINE, Agent};
+use crate::protocol::agent::Agent;
 use crate::protocol::event::{EventReason, FenceEvent};
 use crate::protocol::ids::NodeUid;
 use crate::protocol::node::{Edit, Node, Taint};
+use crate::protocol::patience::USUAL_DEADLINE;
 use crate::protocol::record::NodeMode;
 use crate::protocol::time::{Backoff, Time};
 use crate::protocol::unarmed::UnarmedReason;
@@ -32,7 +33,7 @@ impl<W: Base + OwnNodeApi + PodApi> Agent<W> {
             match self.review_own_node(&mut adopted, &mut rejoining).await {
                 Ok(Progress::Done) => pause = Backoff::default(),
                 Ok(Progress::Waiting) | Err(_) => {
-                    self.sleep(pause.next(Duration::from_millis(200), API_DEADLINE)).await
+                    self.sleep(pause.next(Duration::from_millis(200), USUAL_DEADLINE)).await
                 }
             }
             self.next_tick().await;

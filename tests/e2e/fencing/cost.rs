@@ -1,7 +1,5 @@
 //! A Lease at rest, and an API server that is slow.
 
-use std::net::TcpListener;
-
 use serde_json::json;
 
 use super::rig::{Rig, armed, assert_says, text};
@@ -43,15 +41,11 @@ fn a_lease_rests_for_a_minute_and_its_node_is_still_up_and_can_be_fenced() {
 #[ignore = "slow: run by make test-long"]
 fn a_taint_that_takes_the_api_server_8_s_succeeds() {
     let rig = armed("rest");
-    let silent = rig.control_plane().in_network(|| TcpListener::bind("127.0.0.1:0")).unwrap();
-    let webhook = json!({
-        "name": "slow.example.com", "sideEffects": "None", "admissionReviewVersions": ["v1"],
-        "clientConfig": {"url": format!("https://{}", silent.local_addr().unwrap())},
-        "timeoutSeconds": 8, "failurePolicy": "Ignore",
+    let _webhook = rig.hold_up(json!({
+        "timeoutSeconds": 8,
         "rules": [{"operations": ["UPDATE"], "apiGroups": [""], "apiVersions": ["v1"], "resources": ["nodes"]}],
         "matchConditions": [{"name": "agents", "expression": "request.userInfo.username.endsWith(':belay')"}],
-    });
-    rig.create(Kind::WEBHOOKS, &json!({"metadata": {"name": "slow"}, "webhooks": [webhook]}));
+    }));
     rig.fails_over("n2", || rig.node("n2").crash());
     let logs = ["n1", "n3"].map(|name| rig.node(name).belay_logs("agent")).concat();
     assert_says(&logs, "cannot change Node n2: the API server did not answer within 5s");

@@ -26,12 +26,13 @@ use std::time::{Duration, SystemTime};
 
 use super::next_record::NextRecord;
 use super::rest::Rest;
-use crate::protocol::agent::{API_DEADLINE, RENEWAL, RENEWAL_AT_REST, View};
+use crate::protocol::agent::{RENEWAL, RENEWAL_AT_REST, View};
 use crate::protocol::budget::Writes;
 use crate::protocol::command::{ArmParams, Command, LeaseStep, Report, WatchdogFaultKind, WatchdogState};
 use crate::protocol::event::FenceEvent;
 use crate::protocol::ids::{BootId, NodeUid, Ward};
 use crate::protocol::node::Node;
+use crate::protocol::patience::USUAL_DEADLINE;
 use crate::protocol::quorum::Guardians;
 use crate::protocol::record::{self, Lease, NodeMode, Record};
 use crate::protocol::time::{Backoff, Time};
@@ -238,7 +239,7 @@ impl LeaseWriter {
                 Some((State::Committing { first_write: false }, self.release(facts, true)))
             }
             (State::Withdrawing { found: Some(found) }, Input::Withdrawn(Ok(false))) => self.lease_read(facts, found),
-            (State::Withdrawing { .. }, Input::Withdrawn(_)) => self.pause(facts, RETRY_WHILE_SEALED, API_DEADLINE),
+            (State::Withdrawing { .. }, Input::Withdrawn(_)) => self.pause(facts, RETRY_WHILE_SEALED, USUAL_DEADLINE),
             (State::Reading, Input::LeaseRead(Err(failure)))
             | (State::Writing { .. }, Input::LeaseWritten(Err(failure))) => self.failed(facts, failure),
             _ => unreachable!("each input is the result of the last action"),
@@ -295,7 +296,7 @@ impl LeaseWriter {
             ApiFailure::Denied(_) | ApiFailure::Throttled(..) | ApiFailure::Unknown(_) => {
                 self.status.writes.failed(facts.now);
                 self.status.api_error = Some(failure.cause());
-                self.pause(facts, Duration::from_millis(250), API_DEADLINE);
+                self.pause(facts, Duration::from_millis(250), USUAL_DEADLINE);
                 let has_time = |report: &Report| !(facts.view.stopping || report.terminating || report.unanswered());
                 if let ApiFailure::Throttled(_, asked) = failure
                     && facts.view.report().is_some_and(has_time)

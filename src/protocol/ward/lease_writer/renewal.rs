@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Action, Facts, Knowledge, LeaseWriter, OwnLease, Pause, State, Transition};
-use crate::protocol::agent::{API_DEADLINE, RENEWAL};
+use crate::protocol::agent::RENEWAL;
 use crate::protocol::command::{LeaseStep, Report, WatchdogState};
 use crate::protocol::event::{EventReason, FenceEvent};
+use crate::protocol::patience::USUAL_DEADLINE;
 use crate::protocol::record::{self, Lease, NodeMode, Record};
 use crate::protocol::time::Time;
 use crate::protocol::unarmed::UnarmedReason;
@@ -113,9 +114,9 @@ impl LeaseWriter {
         let useful = record.timing.permit().saturating_sub(record.timing.watchdog());
         let deadline = match facts.view.report() {
             Some(report) if report.has_lapsed() => Some(DEADLINE_WHILE_SEALED),
-            _ if record.mode() != Some(NodeMode::Unarmed) => Some(useful.min(API_DEADLINE)),
+            _ if record.mode() != Some(NodeMode::Unarmed) => Some(useful.min(USUAL_DEADLINE)),
             Some(report) if !report.watchdog.is_bound() => None,
-            _ => Some(API_DEADLINE),
+            _ => Some(USUAL_DEADLINE),
         };
         // Rule 1: a permit counts from `sent`, which is no later than the write leaves.
         let state = State::Writing { record: Arc::new(record.clone()), sent: facts.now, next, event };

@@ -31,14 +31,12 @@ impl Rest {
         self.version = Some(kubelet.version.clone());
     }
 
-    /// Whether nobody needs a newer Lease. `belay fence` quotes it, `belay disarm` may wait for it, and a guardian grants a
-    /// request only after a run of its own writes (rule 9).
+    /// Whether nobody needs a newer Lease. `belay fence` quotes it, and `belay disarm` may wait for it.
     pub fn is_allowed(&self, facts: &Facts) -> bool {
-        let (Some(node), Some(report)) = (&facts.view.node, facts.view.report()) else { return false };
+        let Some(node) = facts.view.node.as_ref().filter(|_| facts.view.report().is_some()) else { return false };
         let requested = node.fence_request.is_some()
             || node.power.marks.request.is_some()
-            || node.disarmed_until.is_some_and(|until| until > facts.wall_clock)
-            || report.wards.iter().any(|heard| heard.selected && heard.request.is_some());
+            || node.disarmed_until.is_some_and(|until| until > facts.wall_clock);
         facts.now < self.until && node.ready && !requested
     }
 }

@@ -7,7 +7,7 @@ use crate::world::MS;
 scenarios![
     at_rest_an_agent_writes_under_a_fifth_as_often_as_its_kubelet,
     a_lease_stops_resting_before_the_power_controller_could_miss_its_kubelet,
-    a_node_at_rest_that_loses_the_api_is_granted_its_fence_within_85_s,
+    a_node_at_rest_that_loses_the_api_is_granted_its_fence_within_81_s,
     a_slow_api_server_still_gets_a_node_failed_over_and_back,
 ];
 
@@ -40,10 +40,10 @@ fn a_lease_stops_resting_before_the_power_controller_could_miss_its_kubelet() {
     });
 }
 
-fn a_node_at_rest_that_loses_the_api_is_granted_its_fence_within_85_s() {
+fn a_node_at_rest_that_loses_the_api_is_granted_its_fence_within_81_s() {
     at_rest(|mut sim| {
         sim.lose_api(0);
-        sim.wait_for(85 * SEC, |state| !state.api.budget.slots.is_empty());
+        sim.wait_for(81 * SEC, |state| !state.api.budget.slots.is_empty());
     });
 }
 

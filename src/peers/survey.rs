@@ -19,6 +19,7 @@ use crate::cluster::plane_labels::AvoidedNode;
 use crate::cluster::pods::{Pod, Stage};
 use crate::cluster::{ApiError, Cluster, Failure};
 use crate::node::record::PodRecord;
+use crate::workloads::is_cleanup;
 
 const AT_ONCE: usize = 8;
 const RUNNING: &str = "running";
@@ -86,13 +87,12 @@ pub async fn survey(
     namespace: Option<&str>,
     wanted: impl Fn(&str) -> bool,
 ) -> Result<Vec<GroupSummary>, ApiError> {
-    let mut pods = cluster.list_pods(namespace, |pod| Sample::of(pod).is_some()).await?;
+    let mut pods = cluster.list_pods(namespace, |pod| Sample::of(pod).is_some() && !is_cleanup(pod)).await?;
     // The newest pod speaks for its group, since it has the newest flags. One whose `belay run` has died must not.
     pods.sort_by_cached_key(|pod| (PodRecord::last_of(pod).is_some_and(|record| record.runs), pod.created));
     let (mut selectors, mut jobs, mut samples) = (HashMap::new(), HashMap::new(), HashMap::new());
     for (pod, sample) in pods.iter().filter_map(|pod| Some((pod, Sample::of(pod)?))) {
         let spec = match GroupSpec::service_of(pod, &sample.request) {
-            None if GroupSpec::is_alone(pod, &sample.request) && !sample.runs => continue,
             None => {
                 let key = (pod.controller.as_ref().map(|it| it.uid.clone()), sample.request.selector.is_some());
                 if !jobs.contains_key(&key) || key.0.is_none() {

@@ -330,11 +330,12 @@ impl LeaseWriter {
             (Some(report), _) if report.is_sealed() && keeps_permit(report) => RETRY_WHILE_SEALED,
             (Some(report), _) if report.unanswered() && keeps_permit(report) => report.timing.permit() / 6,
             (None, Some(record)) if record.state == record::State::Armed => record.timing.permit() / 6,
+            _ if self.status.writes.failing_since.is_some() => RENEWAL,
             // A grant waits for the first write after a minute of them (rule 9).
             (Some(report), _) if report.wards.iter().any(|heard| heard.selected && heard.request.is_some()) => {
                 RENEWAL / 2
             }
-            _ if self.rest.is_allowed(facts) && self.status.writes.failing_since.is_none() => return RENEWAL_AT_REST,
+            _ if self.rest.is_allowed(facts) => return RENEWAL_AT_REST,
             _ => RENEWAL,
         };
         for_permit.min(RENEWAL)

@@ -71,8 +71,11 @@ fn the_whole_job_runs_on_a_node_with_systemd_and_cgroup_v2() {
     // On cgroup v2 the kernel kills the whole container for that, and so `belay run` too.
     rig.exec(&job.at(&name(rank)), "main", &["tail", "/dev/zero"]);
     await_steps(&job, 4);
-    let container = job.pod(&name(rank))["status"]["containerStatuses"][0].take();
-    assert_eq!(container["lastState"]["terminated"]["exitCode"], 137, "{container}");
+    // The group starts again without waiting for the kubelet's report.
+    let killed = eventually("the kubelet reports how the container ended", SLOW, || {
+        job.pod(&name(rank))["status"]["containerStatuses"][0]["lastState"]["terminated"]["exitCode"].as_u64()
+    });
+    assert_eq!(killed, 137);
 
     note("a reboot, with no API server at first");
     holds_back(&rig, &guest, "reboot");

@@ -68,7 +68,9 @@ pub fn metric(metrics: &str, name: &str, label: &str) -> f64 {
     wanted.map(|(_, value)| value.parse::<f64>().unwrap()).sum()
 }
 
-/// The API server's count of the requests from ServiceAccounts, which in a lab are Belay's agents.
+/// The API server's count of the requests from ServiceAccounts, which in a lab are Belay's agents. Those of fencing
+/// have schemas of their own.
 pub fn agents_requests(metrics: &str) -> f64 {
-    metric(metrics, "apiserver_flowcontrol_dispatched_requests_total", r#"flow_schema="service-accounts""#)
+    let schemas = [r#"flow_schema="service-accounts""#, r#"flow_schema="belay-"#];
+    schemas.iter().map(|schema| metric(metrics, "apiserver_flowcontrol_dispatched_requests_total", schema)).sum()
 }

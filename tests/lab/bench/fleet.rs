@@ -86,6 +86,7 @@ fn steady_cost(lab: &Lab, nodes: &[BareNode]) -> String {
     let rate = |nth: usize| before.iter().zip(&after).map(|(a, b)| (b[nth] - a[nth]) / span).collect::<Sample>();
 
     let requests = (requests_after - requests_before) / span / nodes.len() as f64;
+    assert!(requests > 0.05, "the count misses the writes of Leases");
     let chosen: Vec<_> = guardians(lab).into_values().flatten().collect();
     let wards = Sample::of(&nodes, |(node, _)| chosen.iter().filter(|name| *name == node.name()).count() as f64);
     let memory = Sample::of(&nodes, |(_, processes)| processes.iter().map(|it| mebibytes(*it, "VmRSS")).sum());
